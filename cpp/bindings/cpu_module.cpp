@@ -1,0 +1,108 @@
+// fastot._cpu: chooses an instruction set at import and binds its kernels.
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "bindings/mixture.hpp"
+#include "bindings/transport.hpp"
+#include "kernels/kernels.hpp"
+#include "runtime/parallel.hpp"
+
+namespace fastot {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const TransportKernels* transport;
+  const MixtureKernels* mixture;
+};
+
+// The best comes last.
+std::vector<InstructionSet> supported_sets() {
+#ifdef __x86_64__
+  std::vector<InstructionSet> sets{{"baseline", &baseline::kTransport, &baseline::kMixture}};
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", &avx2::kTransport, &avx2::kMixture});
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+    sets.push_back({"avx512", &avx512::kTransport, &avx512::kMixture});
+  }
+  return sets;
+#else
+  return {{"neon", &neon::kTransport, &neon::kMixture}};
+#endif
+}
+
+InstructionSet choose(const std::vector<InstructionSet>& sets) {
+  const char* forced = std::getenv("FASTOT_ISA");
+  if (!forced || !*forced) return sets.back();
+  std::string names;
+  for (const InstructionSet& set : sets) {
+    if (set.name == forced) return set;
+    names += " " + set.name;
+  }
+  throw py::import_error("FASTOT_ISA is '" + std::string(forced) +
+                         "', but this processor runs:" + names);
+}
+
+InstructionSet active;
+
+struct Cpu {
+  explicit Cpu(py::handle) {}
+
+  static Description describe(py::handle object) {
+    if (!py::isinstance<py::array>(object)) throw py::type_error("expected a NumPy array");
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    Description given{static_cast<char*>(const_cast<void*>(array.data())),
+                      array.itemsize(),
+                      checked_rank(array.ndim(), kMaxRank),
+                      {},
+                      {}};
+    std::copy_n(array.shape(), given.rank, given.shape);
+    std::copy_n(array.strides(), given.rank, given.strides);
+    return given;
+  }
+
+  Summary solve(const SolveJob& job, Monitor& monitor) {
+    return active.transport->solve(job, monitor);
+  }
+  Summary read_plan(const PlanJob& job, Monitor& monitor) {
+    return active.transport->read_plan(job, monitor);
+  }
+  void evaluate(const MixtureJob& job, Monitor& monitor) { active.mixture->evaluate(job, monitor); }
+};
+
+void align(const py::tuple& shape, py::handle first, py::handle second, py::handle overlaps,
+           py::handle rotations) {
+  AlignJob job{};
+  job.batch = batch_from(shape);
+  const Description root = Cpu::describe(first);
+  job.d = root.shape[root.rank - 1];
+  job.first = array_from<Cpu>(first, job.batch, 2);
+  job.second = array_from<Cpu>(second, job.batch, 2);
+  job.overlaps = pointer_from<Cpu, double>(overlaps);
+  job.rotations = pointer_from<Cpu, double>(rotations);
+  run_released(py::none(), [&](Monitor& monitor) { active.mixture->align(job, monitor); });
+}
+
+}  // namespace
+}  // namespace fastot
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace fastot;
+  const std::vector<InstructionSet> sets = supported_sets();
+  active = choose(sets);
+  prepare_for_forks();
+  py::list names;
+  for (const InstructionSet& set : sets) names.append(set.name);
+  module.attr("isa") = active.name;
+  module.attr("supported_isas") = names;
+  module.def("threads", available_threads);
+  module.def("align", align);
+  bind_transport<Cpu>(module);
+  bind_mixture<Cpu>(module);
+}

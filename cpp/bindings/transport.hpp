@@ -1,0 +1,79 @@
+// Python's transport calls, for any device: make views, release the GIL, call.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "bindings/views.hpp"
+
+namespace fastot {
+
+// `spec` is the tuple that fastot.backends.native makes of a Problem.
+template <class Device>
+Problems problems_from(const py::tuple& spec) {
+  Problems problems{};
+  problems.batch = batch_from(spec[0]);
+  problems.n = spec[1].cast<Index>();
+  problems.m = spec[2].cast<Index>();
+  problems.d = spec[3].cast<Index>();
+  problems.metric = static_cast<Metric>(spec[4].cast<int>());
+  problems.x = array_from<Device>(spec[5], problems.batch, 2);
+  problems.y = array_from<Device>(spec[6], problems.batch, 2);
+  problems.a = array_from<Device>(spec[7], problems.batch, 1);
+  problems.b = array_from<Device>(spec[8], problems.batch, 1);
+  problems.reg = spec[9].cast<double>();
+  problems.rho_a = spec[10].cast<double>();
+  problems.rho_b = spec[11].cast<double>();
+  problems.normalize = spec[12].cast<bool>();
+  problems.mass_tolerance = spec[13].cast<double>();
+  return problems;
+}
+
+inline py::tuple to_python(const Summary& summary) {
+  return py::make_tuple(static_cast<int>(summary.status), summary.failed_problem, summary.missed,
+                        summary.worst_error);
+}
+
+template <class Device>
+void bind_transport(py::module_& module) {
+  module.def("solve", [](py::handle context, const py::tuple& spec, double tol, double accuracy,
+                         Index max_iter, py::handle init, Index memory_budget,
+                         const py::tuple& outputs, py::handle progress) {
+    SolveJob job{};
+    job.problems = problems_from<Device>(spec);
+    job.tol = tol;
+    job.accuracy = accuracy;
+    job.max_iter = max_iter;
+    job.init = array_from<Device>(init, job.problems.batch, 1);
+    job.memory_budget = memory_budget;
+    job.f = pointer_from<Device, double>(outputs[0]);
+    job.g = pointer_from<Device, double>(outputs[1]);
+    job.value = output_from<Device>(outputs[2], 0);
+    job.mass = output_from<Device>(outputs[3], 0);
+    job.error = output_from<Device>(outputs[4], 0);
+    job.n_iter = pointer_from<Device, Index>(outputs[5]);
+    job.converged = pointer_from<Device, bool>(outputs[6]);
+    Device device(context);
+    return to_python(
+        run_released(progress, [&](Monitor& monitor) { return device.solve(job, monitor); }));
+  });
+
+  module.def("read_plan", [](py::handle context, const py::tuple& spec, int op, bool transposed,
+                             py::handle f, py::handle g, py::handle values, Index width,
+                             py::handle out, py::handle indices) {
+    PlanJob job{};
+    job.problems = problems_from<Device>(spec);
+    job.op = static_cast<PlanOp>(op);
+    job.transposed = transposed;
+    job.f = array_from<Device>(f, job.problems.batch, 1);
+    job.g = array_from<Device>(g, job.problems.batch, 1);
+    job.values = array_from<Device>(values, job.problems.batch, job.op == PlanOp::kSample ? 1 : 2);
+    job.width = width;
+    job.out = output_from<Device>(out, width);
+    job.indices = pointer_from<Device, Index>(indices);
+    Device device(context);
+    return to_python(
+        run_released(py::none(), [&](Monitor& monitor) { return device.read_plan(job, monitor); }));
+  });
+}
+
+}  // namespace fastot

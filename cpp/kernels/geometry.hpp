@@ -1,0 +1,133 @@
+// The CPU's geometry: picks the kernels for a problem's cost, and spreads a sweep over threads.
+#pragma once
+
+#include "kernels/scaling.hpp"
+#include "kernels/survey.hpp"
+#include "kernels/sweep.hpp"
+
+namespace fastot {
+namespace {
+
+// Up to this dimension, computing a cost again is as quick as reading it from memory.
+constexpr Index kMostFusedDimensions = 8;
+
+class CpuGeometry {
+ public:
+  CpuGeometry(CpuTeam& team, Index memory_budget) : team_(team), budget_(memory_budget) {}
+
+  void bind(const ExactCost& cost) {
+    cost_ = cost;
+    single_.source.n = double_.source.n = 0;
+  }
+
+  double roughness() const { return rounding_growth(cost_); }
+  double offset() const { return rounding_offset(cost_); }
+
+  Survey survey(const Weights& a, const Weights& b) {
+    if (!cost_.given()) return survey_clouds(team_, cost_, a, b);
+    return cost_.matrix.single ? survey_matrix<float>(team_, cost_, a, b, scratch_)
+                               : survey_matrix<double>(team_, cost_, a, b, scratch_);
+  }
+
+  int scale(const Weights& a, const Weights& b, double reg, bool precise, double tol,
+            int most_steps, double* g) {
+    if (!fits_scaling(cost_.n, cost_.m)) return 0;
+    return precise ? scale_kernel<double>(team_, cost_, a, b, reg, tol, most_steps, g, scratch_)
+                   : scale_kernel<float>(team_, cost_, a, b, reg, tol, most_steps, g, scratch_);
+  }
+
+  void sweep(const Sweep& sweep) { sweep.precise ? run(sweep, double_) : run(sweep, single_); }
+
+ private:
+  template <class Real>
+  void run(const Sweep& sweep, RowKernels<Real>& kernels) {
+    if (kernels.source.n == 0) kernels = prepare<Real>();
+    const Index size = padded(cost_.m), row_groups = groups(cost_.n, kRows);
+    const Index parts = smaller<Index>(team_.threads, row_groups);
+    const Index panel_size = kernels.build_panel ? kPanelRows * size : 0;
+    Real *bias, *probe, *terms, *columns, *panels;
+    double* totals = with_scratch(scratch_, [&](Arena& arena) {
+      bias = arena.take<Real>(size);
+      probe = arena.take<Real>(sweep.probe ? size : 0);
+      terms = arena.take<Real>(parts * kRows * size);
+      columns = arena.take<Real>(parts * size);
+      panels = arena.take<Real>(parts * panel_size);
+      return arena.take(parts * size);
+    });
+    const double sharpness = kLog2E / sweep.reg;
+    team_.each(size, [&](SimdLanes at) {
+      store_as(bias + at.first, at(sweep.bias) * sharpness);
+      if (sweep.probe) store_as(probe + at.first, at(sweep.probe));
+    });
+    parallel_tasks(parts, team_.threads, team_.monitor, [&](int, Index part) {
+      const RowGroup<Real> group{
+          Real(sharpness), bias, terms + part * kRows * size, columns + part * size, {}, {}, {}};
+      SweepPart<Real>{
+          sweep, kernels, probe, group, panels + part * panel_size, totals + part * size}
+          .run(row_groups * part / parts * kRows, row_groups * (part + 1) / parts * kRows,
+               team_.monitor);
+    });
+    team_.each(size, [&](SimdLanes at) {
+      Doubles total = at(totals);
+      for (Index part = 1; part < parts; ++part) total += at(totals + part * size);
+      at.set(sweep.columns, total);
+    });
+  }
+
+  template <class Real>
+  RowKernels<Real> prepare() {
+    switch (cost_.metric) {
+      case Metric::kGiven: break;
+      case Metric::kEuclidean: return prepare_points<Real, Metric::kEuclidean>();
+      case Metric::kCityblock: return prepare_points<Real, Metric::kCityblock>();
+      default: return prepare_points<Real, Metric::kSquaredEuclidean>();
+    }
+    const CostSource source{
+        cost_.n, cost_.m, 0, cost_.matrix.data, nullptr, cost_.matrix.row_stride, 0};
+    return cost_.matrix.single ? row_kernels<Real, MatrixRows<Real, float>>(source)
+                               : row_kernels<Real, MatrixRows<Real, Real>>(source);
+  }
+
+  template <class Real, Metric kMetric>
+  RowKernels<Real> prepare_points() {
+    const Index n = cost_.n, m = cost_.m, d = cost_.d;
+    CostSource points{n, m, d, cost_.x, cost_.y, 0, 0};
+    if constexpr (sizeof(Real) == 4) {
+      float* x = reinterpret_cast<float*>(points_.reserve((padded(n) + padded(m)) * d * 4));
+      float* y = x + padded(n) * d;
+      team_.each(padded(n) * d, [&](SimdLanes at) { store_as(x + at.first, at(cost_.x)); });
+      team_.each(padded(m) * d, [&](SimdLanes at) { store_as(y + at.first, at(cost_.y)); });
+      points.x = x;
+      points.y = y;
+    }
+    if (d == 2) return row_kernels<Real, PointRows<Real, kMetric, 2>>(points);
+    if (d == 3) return row_kernels<Real, PointRows<Real, kMetric, 3>>(points);
+    if (d <= kMostFusedDimensions) return row_kernels<Real, PointRows<Real, kMetric, 0>>(points);
+
+    RowKernels<Real> kernels = row_kernels<Real, MatrixRows<Real, Real>>(points);
+    const Index bytes = groups(n, kRows) * kRows * padded(m) * sizeof(Real);
+    if (bytes > budget_) {
+      kernels.build_panel = build_rows<Real, kMetric>;
+      return kernels;
+    }
+    Real* matrix = reinterpret_cast<Real*>(matrix_.reserve(bytes));
+    parallel_tasks(groups(n, kPanelRows), team_.threads, team_.monitor, [&](int, Index panel) {
+      const Index first = panel * kPanelRows;
+      team_.monitor.poll();
+      build_rows<Real, kMetric>(points, first, smaller(kPanelRows, n - first),
+                                matrix + first * padded(m));
+    });
+    kernels.source = {n, m, 0, matrix, nullptr, padded(m), 0};
+    return kernels;
+  }
+
+  CpuTeam& team_;
+  Index budget_;
+  ExactCost cost_{};
+  RowKernels<float> single_{};
+  RowKernels<double> double_{};
+  Memory scratch_, points_, matrix_;
+};
+
+}  // namespace
+}  // namespace fastot

@@ -1,0 +1,31 @@
+// The CPU's entry points. CMake compiles them once per instruction set, as fastot::FASTOT_ISA.
+#pragma once
+
+#include "runtime/monitor.hpp"
+#include "solver/gaussians.hpp"
+#include "solver/problem.hpp"
+
+namespace fastot {
+
+struct TransportKernels {
+  Summary (*solve)(const SolveJob&, Monitor&);
+  Summary (*read_plan)(const PlanJob&, Monitor&);
+};
+
+struct MixtureKernels {
+  void (*evaluate)(const MixtureJob&, Monitor&);
+  void (*align)(const AlignJob&, Monitor&);
+};
+
+#define FASTOT_DECLARE_ISA(name)            \
+  namespace name {                          \
+  extern const TransportKernels kTransport; \
+  extern const MixtureKernels kMixture;     \
+  }
+
+FASTOT_DECLARE_ISA(baseline)
+FASTOT_DECLARE_ISA(avx2)
+FASTOT_DECLARE_ISA(avx512)
+FASTOT_DECLARE_ISA(neon)
+
+}  // namespace fastot

@@ -1,0 +1,183 @@
+// Spreads the work on Gaussians over threads: by blocks of points, or by pairs.
+#include "kernels/gaussian_align.hpp"
+#include "kernels/gaussian_density.hpp"
+#include "kernels/gaussian_moments.hpp"
+#include "kernels/kernels.hpp"
+#include "kernels/team.hpp"
+
+namespace fastot {
+namespace {
+
+constexpr Index kBlock = 128;
+
+// A responsibility below this share of its component's weight is lost in the sums' rounding.
+constexpr double kNegligible = 1e-16;
+
+// One thread's share of a pass over the points.
+struct MixturePart {
+  const MixtureJob& job;
+  Moments moments;
+  double *by_lane, *by_row, *centred, *terms, *weights, *padded_means;
+  int* chosen;
+  double *sums, *masses;  // Per component: the moments as Moments keeps them, and a vector of mass.
+  Doubles log_likelihood{};
+
+  MixturePart(const MixtureJob& job, Arena& arena) : job(job) {
+    const Index d = job.d, width = groups(d, kLanes<double>) * kLanes<double>;
+    const Index kept = job.with_moments ? job.components : 0;
+    moments = {d, width, arena.take(kBlock * width), arena.take(kBlock * width)};
+    by_lane = arena.take(kBlock * d);
+    by_row = arena.take(kBlock * width);
+    centred = arena.take(kPointGroup * d);
+    terms = arena.take(kBlock * job.components);
+    weights = arena.take(kBlock);
+    padded_means = arena.take(kept * width);
+    chosen = arena.take<int>(kBlock + 1);
+    sums = arena.take(kept * (d + 1) * width);
+    masses = arena.take(kept * kLanes<double>);
+  }
+
+  void run(Index begin, Index end, Monitor& monitor) {
+    for (Index k = 0; k < job.components && job.with_moments; ++k) {
+      __builtin_memcpy(padded_means + k * moments.width, job.means + k * job.d,
+                       job.d * sizeof(double));
+    }
+    for (Index first = begin; first < end; first += kBlock) {
+      monitor.poll();
+      const FlushDenormals flush;
+      const Index count = smaller(kBlock, end - first);
+      load_block(first, count);
+      evaluate_block(first, count);
+      for (Index k = 0; k < job.components && job.with_moments; ++k) add_moments(k);
+    }
+  }
+
+  void load_block(Index first, Index count) {
+    const Index d = job.d;
+    for (Index p = 0; p < kBlock; ++p) {
+      const Index point = first + smaller(p, count - 1);
+      weights[p] = p >= count ? 0 : job.sample_weight.data ? read(job.sample_weight, 0, point) : 1;
+      double* row = by_row + p * moments.width;
+      for (Index k = 0; k < d; k += kLanes<double>) {
+        const Doubles x = SimdLanes{k}.read(row_of(job.x, point), d);
+        store(row + k, x);
+        log_likelihood += x - x;  // NaN marks a point that is not finite.
+      }
+    }
+    for (Index p = 0; p < kBlock; ++p) {
+      double* lanes = by_lane + p / kPointGroup * kPointGroup * d + p % kPointGroup;
+      for (Index k = 0; k < d; ++k) lanes[k * kPointGroup] = by_row[p * moments.width + k];
+    }
+  }
+
+  void evaluate_block(Index first, Index count) {
+    for (Index k = 0; k < job.components; ++k) {
+      for (Index p = 0; p < kBlock; p += kPointGroup) {
+        component_terms(job, k, by_lane + p * job.d, centred, terms + k * kBlock + p);
+      }
+    }
+    write_table(job.terms, first, count);
+    for (Index p = 0; p < count && job.labels; ++p) {
+      Index best = 0;
+      for (Index k = 1; k < job.components; ++k) {
+        if (terms[k * kBlock + p] > terms[best * kBlock + p]) best = k;
+      }
+      job.labels[first + p] = best;
+    }
+    for (Index p = 0; p < kBlock; p += kLanes<double>) {
+      const Doubles log_prob = softmax(terms + p, job.components, kBlock);
+      log_likelihood += load(weights + p) > 0 ? load(weights + p) * log_prob : Doubles{};
+      if (job.log_prob.data)
+        SimdLanes{p}.write(transposed(row_of(job.log_prob, first)), count, log_prob);
+    }
+    write_table(job.responsibilities, first, count);
+  }
+
+  void write_table(const View& table, Index first, Index count) const {
+    for (Index p = 0; p < count && table.data; ++p) {
+      for (Index k = 0; k < job.components; ++k) write(table, first + p, k, terms[k * kBlock + p]);
+    }
+  }
+
+  void add_moments(Index k) {
+    double* mass = terms + k * kBlock;
+    Doubles total = load(masses + k * kLanes<double>);
+    const double cutoff = kNegligible * job.mixing[k];
+    for (Index p = 0; p < kBlock; p += kLanes<double>) {
+      const Doubles kept = load(mass + p) > cutoff ? load(mass + p) * load(weights + p) : Doubles{};
+      store(mass + p, kept);
+      total += kept;
+    }
+    store(masses + k * kLanes<double>, total);
+    Index count = 0;
+    for (int p = 0; p < kBlock; ++p) {
+      chosen[count] = p;
+      count += mass[p] > 0;
+    }
+    if (count == 0) return;
+    moments.add(by_row, padded_means + k * moments.width, mass, chosen, count,
+                sums + k * (job.d + 1) * moments.width);
+  }
+
+  void add_to(double* statistics) const {
+    const Index d = job.d, width = moments.width, components = job.components;
+    statistics[0] += sum_lanes(log_likelihood);
+    double *mass = statistics + 1, *first = mass + components, *second = first + components * d;
+    for (Index k = 0; k < components && job.with_moments; ++k) {
+      const double* own = sums + k * (d + 1) * width;
+      mass[k] += sum_lanes(load(masses + k * kLanes<double>));
+      for (Index i = 0; i < d; ++i) {
+        first[k * d + i] += own[d * width + i];
+        for (Index j = 0; j < d; ++j) {
+          second[(k * d + i) * d + j] += own[larger(i, j) * width + smaller(i, j)];
+        }
+      }
+    }
+  }
+};
+
+void evaluate(const MixtureJob& job, Monitor& monitor) {
+  const Index blocks = groups(job.n, kBlock);
+  const double work = static_cast<double>(job.n) * job.components * (8 + job.d * job.d / 4);
+  const int threads = static_cast<int>(smaller<Index>(threads_for(work), blocks));
+  Arena measure{nullptr, 0};
+  MixturePart{job, measure};
+  Memory memory;
+  char* scratch = memory.reserve(threads * (measure.used + kVectorBytes * 2));
+  const auto part_at = [&](Index part) {
+    Arena arena{scratch + part * measure.used, 0};
+    return MixturePart(job, arena);
+  };
+  double* log_likelihoods = reinterpret_cast<double*>(scratch + threads * measure.used);
+  parallel_tasks(threads, threads, monitor, [&](int, Index part) {
+    __builtin_memset(scratch + part * measure.used, 0, measure.used);
+    MixturePart work = part_at(part);
+    work.run(blocks * part / threads * kBlock,
+             smaller(blocks * (part + 1) / threads * kBlock, job.n), monitor);
+    store(log_likelihoods + part * kLanes<double>, work.log_likelihood);
+  });
+  __builtin_memset(job.statistics, 0, statistics_size(job) * sizeof(double));
+  for (int part = 0; part < threads; ++part) {
+    MixturePart done = part_at(part);
+    done.log_likelihood = load(log_likelihoods + part * kLanes<double>);
+    done.add_to(job.statistics);
+  }
+}
+
+void align(const AlignJob& job, Monitor& monitor) {
+  const Index size = job.d * job.d;
+  CpuTeam team{monitor, threads_for(20.0 * job.batch.count * size * job.d), false};
+  Memory memory;
+  auto* scratch =
+      reinterpret_cast<Doubles*>(memory.reserve(team.threads * 4 * size * kVectorBytes));
+  team.tasks(groups(job.batch.count, kLanes<double>), [&](CpuTeam&, int slot, Index task) {
+    Doubles* own = scratch + slot * 4 * size;
+    Aligner{job, own, own + size, own + 2 * size, own + 3 * size}.run(task * kLanes<double>);
+  });
+}
+
+}  // namespace
+
+const MixtureKernels FASTOT_ISA::kMixture{evaluate, align};
+
+}  // namespace fastot

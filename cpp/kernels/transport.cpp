@@ -1,0 +1,102 @@
+// Spreads transport work over threads: by rows for large problems, by problems for a batch.
+#include "kernels/geometry.hpp"
+#include "kernels/kernels.hpp"
+#include "solver/plan.hpp"
+#include "solver/solution.hpp"
+
+namespace fastot {
+namespace {
+
+struct Layout {
+  int outer, inner;  // Threads over problems, and within one.
+  Index run;         // Problems that a thread takes at a time.
+};
+
+Layout lay_out(const Problems& problems) {
+  const Index count = problems.batch.count;
+  const double entries = static_cast<double>(padded(problems.n)) * padded(problems.m);
+  const double work = entries * (1 + problems.d / 16);
+  const int inner = threads_for(work), outer = threads_for(8 * work * count);
+  // A problem per thread needs no synchronisation, but its last round leaves threads idle.
+  const bool even = count % outer == 0 || count >= 4 * outer;
+  if (count < 2 || (inner > 1 && (inner >= count || !even)) || entries > 1 << 24)
+    return {1, inner, 1};
+  const int threads = static_cast<int>(smaller<Index>(outer, count));
+  return {threads, 1, larger<Index>(1, smaller<Index>(count / (16 * threads), 32))};
+}
+
+// Calls start(team, visit) on each thread, where visit(f) calls f(problem) -> Verdict for the
+// problems that fall to that thread. A refusal ends the batch.
+template <class Start>
+Summary for_problems(const Problems& problems, Monitor& monitor, Start start) {
+  const Layout layout = lay_out(problems);
+  const Index count = problems.batch.count;
+  Memory memory;
+  auto* summaries = reinterpret_cast<Summary*>(memory.reserve(layout.outer * sizeof(Summary)));
+  Index next = 0;
+  parallel_tasks(layout.outer, layout.outer, monitor, [&](int, Index thread) {
+    CpuTeam team{monitor, layout.inner, count == 1};
+    Summary summary{};
+    start(team, layout, [&](auto f) {
+      for (Index first;
+           (first = __atomic_fetch_add(&next, layout.run, __ATOMIC_RELAXED)) < count;) {
+        const Index end = smaller(first + layout.run, count);
+        for (Index problem = first; problem < end; ++problem) tally(summary, problem, f(problem));
+        if (summary.status != Status::kOk) __atomic_store_n(&next, count, __ATOMIC_RELAXED);
+        if (count > 1) monitor.poll();
+      }
+    });
+    summaries[thread] = summary;
+  });
+  for (int thread = 1; thread < layout.outer; ++thread) merge(summaries[0], summaries[thread]);
+  return summaries[0];
+}
+
+template <class F>
+Summary with_solvers(const SolveJob& job, Monitor& monitor, F f) {
+  return for_problems(job.problems, monitor, [&](CpuTeam& team, const Layout& layout, auto visit) {
+    CpuGeometry geometry(team, job.memory_budget / layout.outer);
+    Memory memory;
+    auto solver = with_scratch(memory, [&](Arena& arena) {
+      return Solver<CpuTeam, CpuGeometry>(team, geometry, arena, job);
+    });
+    visit([&](Index problem) { return f(solver, problem); });
+  });
+}
+
+Summary solve(const SolveJob& job, Monitor& monitor) {
+  const Index count = job.problems.batch.count;
+  if (count == 1) {
+    return with_solvers(job, monitor,
+                        [](auto& solver, Index) { return solver.solve(0, solver.inspect(0)); });
+  }
+  // Bad input anywhere in a batch is refused before any problem is solved.
+  Memory memory;
+  auto* surveys = reinterpret_cast<Survey*>(memory.reserve(count * sizeof(Survey)));
+  const Summary checked = with_solvers(job, monitor, [&](auto& solver, Index problem) {
+    surveys[problem] = solver.inspect(problem);
+    return Verdict{surveys[problem].status, true, 0};
+  });
+  if (checked.status != Status::kOk) return checked;
+  return with_solvers(job, monitor, [&](auto& solver, Index problem) {
+    solver.load(problem);
+    const Verdict verdict = solver.solve(problem, surveys[problem]);
+    monitor.advance(1);
+    return verdict;
+  });
+}
+
+Summary read_plan(const PlanJob& job, Monitor& monitor) {
+  return for_problems(job.problems, monitor, [&](CpuTeam& team, const Layout&, auto visit) {
+    Memory memory;
+    auto reader =
+        with_scratch(memory, [&](Arena& arena) { return PlanReader<CpuTeam>(team, arena, job); });
+    visit([&](Index problem) { return Verdict{reader.run(problem), true, 0}; });
+  });
+}
+
+}  // namespace
+
+const TransportKernels FASTOT_ISA::kTransport{solve, read_plan};
+
+}  // namespace fastot

@@ -1,0 +1,32 @@
+#include "runtime/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <new>
+
+namespace fastot {
+
+Memory::Memory() : data_(nullptr), capacity_(0) {}
+
+Memory::~Memory() { std::free(data_); }
+
+char* Memory::reserve(Index bytes) {
+  if (bytes <= capacity_) return data_;
+  constexpr Index kHugePage = 2 << 20;
+  const bool large = bytes >= 2 * kHugePage;
+  std::free(data_);
+  data_ = nullptr;
+  capacity_ = 0;
+  void* block = nullptr;
+  if (posix_memalign(&block, large ? kHugePage : 128, bytes) != 0) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  // Faulting in a cost matrix by small pages takes longer than computing it.
+  if (large) madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+  data_ = static_cast<char*>(block);
+  capacity_ = bytes;
+  return data_;
+}
+
+}  // namespace fastot

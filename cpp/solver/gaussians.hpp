@@ -1,0 +1,44 @@
+// Plain descriptions of the work on Gaussians, shared by the bindings and every device.
+#pragma once
+
+#include "solver/portable.hpp"
+
+namespace fastot {
+
+// One pass over the points. Each output that is not null is written.
+struct MixtureJob {
+  Index n, d, components;
+  View x, sample_weight;  // Null weights are all 1.
+  // The term of component k is offsets[k] - |whiteners[k] (x - means[k])|^2 / 2.
+  const double* means;      // (components, d)
+  const double* whiteners;  // (components, d, d), lower triangular.
+  const double* offsets;
+  const double* mixing;  // The weights of the components, which the offsets include.
+
+  View terms, responsibilities;  // (n, components)
+  View log_prob;                 // (n, 1): the log of the sum of the terms' exponentials.
+  Index* labels;
+  // Always written, as weighted sums over the points: log_prob; then, if `with_moments`, each
+  // component's responsibility, and its first and second moments about its mean.
+  double* statistics;
+  bool with_moments;
+};
+
+namespace {
+
+FASTOT_SHARED Index statistics_size(const MixtureJob& job) {
+  return 1 + (job.with_moments ? job.components * (1 + job.d + job.d * job.d) : 0);
+}
+
+}  // namespace
+
+// Pairs of square roots of covariances, L0 L0' and L1 L1', with L0' L1 = U S V'.
+struct AlignJob {
+  Batch batch;
+  Index d;
+  Array first, second;
+  double* overlaps;   // The trace of S.
+  double* rotations;  // V U', which turns L1 closest to L0; or null.
+};
+
+}  // namespace fastot

@@ -1,0 +1,84 @@
+// The damped Newton system of the semi-dual, solved by conjugate gradients on sweeps.
+//
+// Up to terms that only add a constant to g, -reg times the Hessian is
+//   diag(marginal + reg kappa_b target) - (1 - reg kappa_a) pi' diag(r) pi.
+// Where the plan is nearly a matching, the two parts nearly cancel and leave a graph Laplacian
+// whose weights span many decades, so its true diagonal is the preconditioner.
+#pragma once
+
+#include "solver/semi_dual.hpp"
+
+namespace fastot {
+namespace {
+
+template <class Team, class Geometry>
+struct Newton {
+  using V = typename Team::Value;
+  using At = typename Team::Lanes;
+
+  struct Vectors {
+    double *direction, *residual, *search, *image, *diagonal, *preconditioner;
+  };
+
+  SemiDual<Team, Geometry>& dual;
+  Vectors vectors;
+
+  FASTOT_DRIVER Newton(SemiDual<Team, Geometry>& dual, Arena& arena) : dual(dual) {
+    const Index size = dual.columns();
+    vectors = {arena.take(size), arena.take(size), arena.take(size),
+               arena.take(size), arena.take(size), arena.take(size)};
+  }
+
+  // The step from `point`, in units of reg, with damping * diag(target) added to the system.
+  FASTOT_DRIVER const double* direction(const Iterate& point, double damping) {
+    Team& team = dual.team;
+    const Iterate p = point;
+    const Vectors v = vectors;
+    const Index size = dual.columns();
+    const double coupling = 1 - dual.reg * dual.kappa_a();
+    const double ridge = dual.reg * dual.kappa_b() + damping, floor = column_floor(dual.precise);
+
+    dual.fold_weights(dual.b, p.g, dual.bias);
+    dual.curvature(p, SweepKind::kSquares, nullptr, v.image);
+    double alignment = team.template sum<1>(size, [=] FASTOT_LAMBDA(At at, V* total) {
+      const V own = larger(at(p.marginal) - coupling * at(v.image), V{}) + ridge * at(p.target);
+      const V inverse = at(p.target) > floor ? 1 / own : V{};
+      const V gradient = at(p.target) - at(p.marginal);
+      at.set(v.diagonal, at(p.marginal) + ridge * at(p.target));
+      at.set(v.preconditioner, inverse);
+      at.set(v.direction, V{});
+      at.set(v.residual, gradient);
+      at.set(v.search, inverse * gradient);
+      total[0] += inverse * gradient * gradient;
+    })[0];
+
+    const Index most_products = smaller<Index>(4 * dual.b.size + 16, 2000);
+    for (Index product = 0; product < most_products; ++product) {
+      dual.curvature(p, SweepKind::kProduct, v.search, v.image);
+      const double bend = team.template sum<1>(size, [=] FASTOT_LAMBDA(At at, V* total) {
+        const V image = at(v.diagonal) * at(v.search) - coupling * at(v.image);
+        at.set(v.image, image);
+        total[0] += image * at(v.search);
+      })[0];
+      if (!(bend > 0)) break;
+      const double length = alignment / bend;
+      const auto sums = team.template sum<2>(size, [=] FASTOT_LAMBDA(At at, V* total) {
+        const V residual = at(v.residual) - length * at(v.image);
+        at.set(v.direction, at(v.direction) + length * at(v.search));
+        at.set(v.residual, residual);
+        total[0] += at(v.preconditioner) * residual * residual;
+        total[1] += magnitude(residual);
+      });
+      if (sums[1] < 0.1 * p.error) break;
+      const double carry = sums[0] / alignment;
+      alignment = sums[0];
+      team.each(size, [=] FASTOT_LAMBDA(At at) {
+        at.set(v.search, at(v.preconditioner) * at(v.residual) + carry * at(v.search));
+      });
+    }
+    return v.direction;
+  }
+};
+
+}  // namespace
+}  // namespace fastot

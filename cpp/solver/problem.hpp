@@ -1,0 +1,106 @@
+// Plain descriptions of the work, shared by the bindings and every device.
+#pragma once
+
+#include <cstdint>
+
+namespace fastot {
+
+using Index = std::int64_t;
+
+constexpr int kMaxBatchRank = 8;
+
+// A matrix of float32 or float64 owned by the caller. Strides count elements.
+struct View {
+  char* data;
+  bool single;
+  Index row_stride, column_stride;
+};
+
+// One matrix per problem. A batch stride of 0 shares the matrix along that axis.
+struct Array {
+  View view;
+  Index batch_stride[kMaxBatchRank];
+};
+
+struct Batch {
+  int rank;
+  Index shape[kMaxBatchRank];
+  Index count;
+};
+
+enum class Metric : int { kGiven, kSquaredEuclidean, kEuclidean, kCityblock, kCosine };
+
+struct Problems {
+  Batch batch;
+  Index n, m, d;
+  Metric metric;
+  Array x, y;  // With Metric::kGiven, x is the cost and y is unused.
+  Array a, b;  // Null data means uniform weights.
+  double reg;
+  double rho_a, rho_b;  // Infinity holds the marginal.
+  bool normalize;
+  double mass_tolerance;
+};
+
+// Python finds the exact place of a refusal; the kernels only say which kind it is.
+enum class Status : int { kOk, kBadInput, kInfeasible };
+
+// What one read of a problem's inputs tells the solver about its costs.
+struct Survey {
+  Status status;
+  bool has_forbidden;
+  double lowest, mean, highest;  // Over the finite costs; estimates for clouds.
+};
+
+struct SolveJob {
+  Problems problems;
+  double tol;       // 0 runs max_iter steps.
+  double accuracy;  // The error that rounding must stay under: tol, or its default at tol 0.
+  Index max_iter;
+  Array init;           // Column potentials; null data for a cold start.
+  Index memory_budget;  // Bytes that may hold a cost matrix built from points.
+  double *f, *g;        // Contiguous outputs, one row or entry per problem.
+  View value, mass, error;
+  Index* n_iter;
+  bool* converged;
+};
+
+// How one problem ended.
+struct Verdict {
+  Status status;
+  bool converged;
+  double error;
+};
+
+struct Summary {
+  Status status;
+  Index failed_problem;
+  Index missed;
+  double worst_error;
+};
+
+enum class PlanOp : int {
+  kEntries,
+  kRowMass,
+  kTotalCost,
+  kApply,
+  kAverage,
+  kPointGradient,
+  kWeightGradient,
+  kTopK,
+  kSample,
+};
+
+// An operation on the rows of the plans that the potentials f and g define.
+struct PlanJob {
+  Problems problems;
+  PlanOp op;
+  bool transposed;  // Work on the columns instead.
+  Array f, g;
+  Array values;  // The operand of kApply and kAverage, or the uniform draws of kSample.
+  Index width;   // Output entries per row.
+  View out;      // Contiguous, (problems, rows, width); one number per problem for kTotalCost.
+  Index* indices;
+};
+
+}  // namespace fastot

@@ -1,0 +1,40 @@
+// The annealing schedule and the stopping rule, shared with the kernels that solve small problems.
+#pragma once
+
+#include "solver/portable.hpp"
+
+namespace fastot {
+namespace {
+
+constexpr double kStageRatio = 3;
+constexpr double kStageTolerance = 3e-2;
+
+// Potentials keep offsets as large as the first stage's reg, and these must leave digits for the
+// last stage, even if some costs are 1e30.
+constexpr int kMostStages = 12;
+
+// Stage k works at reg * kStageRatio^k. This is the first stage for costs that vary by `spread`.
+FASTOT_SHARED int first_stage(double spread, double reg) {
+  int stage = 0;
+  for (double blur = reg * kStageRatio; blur < spread / 5 && stage < kMostStages; ++stage) {
+    blur *= kStageRatio;
+  }
+  return stage;
+}
+
+FASTOT_SHARED double stage_reg(double reg, int stage) {
+  for (; stage > 0; --stage) reg *= kStageRatio;
+  return reg;
+}
+
+FASTOT_SHARED bool meets(double error, double noise, double tol) { return error + noise <= tol; }
+
+// Small balanced problems begin by scaling an exponentiated cost, for at most this many steps.
+constexpr int kMostScalings = 300;
+
+FASTOT_SHARED bool suits_scaling(const Survey& survey, double reg) {
+  return survey.mean - survey.lowest < 60 * reg;
+}
+
+}  // namespace
+}  // namespace fastot

@@ -1,0 +1,176 @@
+// The iteration: anneal with Anderson-accelerated Sinkhorn steps, and turn to Newton on a stall.
+#pragma once
+
+#include "solver/anderson.hpp"
+#include "solver/newton.hpp"
+#include "solver/schedule.hpp"
+
+namespace fastot {
+namespace {
+
+template <class Team, class Geometry>
+struct Sinkhorn {
+  using V = typename Team::Value;
+  using At = typename Team::Lanes;
+
+  // Anderson has stalled when this many steps have not halved the error.
+  static constexpr int kPatience = 20;
+  static constexpr int kFirstNewtonSteps = 12, kMostNewtonSteps = 200;
+
+  const SolveJob& job;
+  SemiDual<Team, Geometry> dual;
+  Anderson<Team> anderson;
+  Newton<Team, Geometry> newton;
+  Iterate current, trial;
+  Survey survey;
+  Index n_iter;
+  bool infeasible;
+
+  FASTOT_DRIVER Sinkhorn(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
+      : job(job),
+        dual(team, geometry, arena, job.problems),
+        anderson(team, arena, dual.columns()),
+        newton(dual, arena) {
+    current.reserve(arena, job.problems.n, job.problems.m);
+    trial.reserve(arena, job.problems.n, job.problems.m);
+  }
+
+  // Leaves `current` at the requested reg. With `warm`, current.g is the start.
+  FASTOT_DRIVER void run(bool warm) {
+    infeasible = false;
+    if (warm) begin_stage(0, false);
+    if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
+    if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
+    if (refine(kFirstNewtonSteps) || !has_budget()) return;
+    anneal_tightly();
+  }
+
+  // Loose stages, on at most half of the steps that are left.
+  FASTOT_DRIVER void anneal() {
+    const Index limit = n_iter + (job.max_iter - n_iter) / 2;
+    int stage = first_stage(survey.mean - survey.lowest, job.problems.reg);
+    stage = static_cast<int>(smaller<Index>(stage, limit - n_iter));
+    reset(current.g);
+    begin_stage(stage, false);
+    while (stage > 0) {
+      --stage;
+      accelerate(larger(kStageTolerance, job.tol), limit - stage);
+      begin_stage(stage, true);
+    }
+  }
+
+  // The last resort, for a little mass that has to cross a gap of many times reg: loose stages
+  // overlook it and later ones cannot move it. So every stage is solved to the final tolerance.
+  FASTOT_DRIVER void anneal_tightly() {
+    dual.precise = true;
+    int stage = first_stage(survey.highest - survey.lowest, job.problems.reg);
+    if (job.max_iter - n_iter > 8 * (stage + 1)) {
+      reset(current.g);
+      begin_stage(stage, false);
+      while (stage > 0) {
+        refine(kMostNewtonSteps, stage);
+        begin_stage(--stage, true);
+      }
+    }
+    refine(kMostNewtonSteps);
+  }
+
+  // Returns whether the error reached `tol` before a stall or step `limit`.
+  FASTOT_DRIVER bool accelerate(double tol, Index limit) {
+    anderson.forget();
+    double mark = current.error;
+    for (int waited = 0; !reached(tol); ++waited) {
+      if (current.error < mark / 2) {
+        mark = current.error;
+        waited = 0;
+      }
+      if (n_iter >= limit || infeasible || (waited > kPatience && tol > 0)) return false;
+      anderson.remember(current);
+      anderson.propose(trial.g);
+      if (!attempt(anderson.depth() == 0)) anderson.forget();
+    }
+    return true;
+  }
+
+  // Newton steps with backtracking, which leave `spare` steps of the budget unused.
+  FASTOT_DRIVER bool refine(int most_steps, Index spare = 0) {
+    double caution = 0.05;
+    for (int step = 0; step < most_steps && !reached(job.tol); ++step) {
+      if (!has_budget(spare) || (dual.precise && current.error < current.noise / 4)) return false;
+      // Newton's model is poor for a column far from its target, which a plain step cures.
+      move(current.step, 1);
+      attempt(true);
+      if (reached(job.tol) || !has_budget(spare)) continue;
+      const double least_damping = dual.precise ? 1e-14 : 1e-6;
+      const double* direction =
+          newton.direction(current, larger(caution * current.error, least_damping));
+      double length = 1;
+      for (; length > 1e-6 && has_budget(spare); length /= 4) {
+        move(direction, length * dual.reg);
+        if (attempt(false)) break;
+      }
+      // Less damping after a full step lets the steps grow until they cross a flat stretch.
+      caution = length == 1 ? larger(caution / 4, 1e-14) : smaller(caution / length, 1.0);
+    }
+    return reached(job.tol);
+  }
+
+  FASTOT_DRIVER bool reached(double tol) const { return meets(current.error, current.noise, tol); }
+  FASTOT_DRIVER bool has_budget(Index spare = 0) const {
+    return n_iter + spare < job.max_iter && !infeasible;
+  }
+
+  FASTOT_DRIVER void begin_stage(int stage, bool continues) {
+    dual.reg = stage_reg(job.problems.reg, stage);
+    dual.evaluate(current, continues ? &current : nullptr);
+    count_step();
+    secure_precision();
+  }
+
+  // Evaluates trial.g, and moves there unless the merit fell. A plain step never lowers it.
+  FASTOT_DRIVER bool attempt(bool is_plain) {
+    dual.evaluate(trial, &current);
+    count_step();
+    const double slack = current.noise * dual.reg;
+    if (!is_plain && !(trial.merit() >= current.merit() - slack && is_finite(trial.error))) {
+      return false;
+    }
+    exchange(current, trial);
+    secure_precision();
+    // No plan costs more than this, so by weak duality a higher merit proves that there is none.
+    if (survey.has_forbidden && dual.a.held() && dual.b.held()) {
+      const double entropy = log(static_cast<double>(dual.a.size)) + 1 + current.noise;
+      infeasible = current.merit() > survey.highest + dual.reg * entropy;
+    }
+    return true;
+  }
+
+  // Goes on in float64 once float32 rounding is both too large for the answer and in the way.
+  FASTOT_DRIVER void secure_precision() {
+    if (dual.precise || current.noise <= job.accuracy / 2 || current.error > 4 * current.noise) {
+      return;
+    }
+    dual.precise = true;
+    dual.evaluate(current, &current);
+    anderson.forget();
+  }
+
+  FASTOT_DRIVER void count_step() {
+    ++n_iter;
+    dual.team.report_step();
+  }
+
+  FASTOT_DRIVER void move(const double* direction, double length) {
+    const double* from = current.g;
+    double* to = trial.g;
+    dual.team.each(dual.columns(),
+                   [=] FASTOT_LAMBDA(At at) { at.set(to, at(from) + length * at(direction)); });
+  }
+
+  FASTOT_DRIVER void reset(double* g) {
+    dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) { at.set(g, V{}); });
+  }
+};
+
+}  // namespace
+}  // namespace fastot

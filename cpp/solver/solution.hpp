@@ -1,0 +1,213 @@
+// One problem from its inputs to its outputs: all that comes before and after the iteration.
+#pragma once
+
+#include "solver/sinkhorn.hpp"
+
+namespace fastot {
+namespace {
+
+// One side's part of the dual value, (1 - exp(-kappa mean)) / kappa.
+FASTOT_SHARED double saturated(double mean, double kappa) {
+  return kappa == 0 ? mean : -expm1(-kappa * mean) / kappa;
+}
+
+template <class Team, class Geometry>
+struct Solver : Sinkhorn<Team, Geometry> {
+  using V = typename Team::Value;
+  using At = typename Team::Lanes;
+  using Base = Sinkhorn<Team, Geometry>;
+  using Base::current;
+  using Base::dual;
+  using Base::job;
+  using Base::trial;
+
+  FASTOT_DRIVER Solver(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
+      : Base(team, geometry, arena, job) {}
+
+  FASTOT_DRIVER bool load(Index problem) {
+    if (!load_weights(dual.team, job.problems, problem, dual.a, dual.b)) return false;
+    if (!dual.cost.load(dual.team, job.problems, problem, dual.a, dual.b)) return false;
+    dual.geometry.bind(dual.cost);
+    return true;
+  }
+
+  // Loads a problem and checks all of its input.
+  FASTOT_DRIVER Survey inspect(Index problem) {
+    if (!load(problem)) return {Status::kBadInput, false, 0, 0, 0};
+    return dual.geometry.survey(dual.a, dual.b);
+  }
+
+  // Solves the loaded problem.
+  FASTOT_DRIVER Verdict solve(Index problem, const Survey& survey) {
+    if (survey.status != Status::kOk) return {survey.status, false, 0};
+    this->survey = survey;
+    this->n_iter = 0;
+    dual.reg = job.problems.reg;
+    dual.precise = !starts_in_float32();
+    if (survey.has_forbidden) {
+      const bool any_left = strand_unreachable();
+      if ((dual.a.held() && dual.a.stranded > 0) || (dual.b.held() && dual.b.stranded > 0)) {
+        return {Status::kInfeasible, false, 0};
+      }
+      if (!any_left) return finish_empty(problem);
+    }
+    this->run(load_start(problem) || scale_start());
+    return this->infeasible ? Verdict{Status::kInfeasible, false, 0} : finish(problem);
+  }
+
+  FASTOT_DRIVER bool starts_in_float32() const {
+    const Problems& problems = job.problems;
+    const bool single = problems.x.view.single && (dual.cost.given() || problems.y.view.single);
+    return single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 1e-6;
+  }
+
+  // Sets aside the points that have no allowed partner. Returns false if that is all of them.
+  FASTOT_DRIVER bool strand_unreachable() {
+    this->reset(current.g);
+    dual.cost.soft_minima(dual.team, dual.b.log_weight, dual.reg, nullptr, current.softmin);
+    dual.cost.swapped().soft_minima(dual.team, dual.a.log_weight, dual.reg, nullptr, current.g);
+    const bool rows_left = dual.a.strand(dual.team, current.softmin);
+    return dual.b.strand(dual.team, current.g) && rows_left;
+  }
+
+  FASTOT_DRIVER bool load_start(Index problem) {
+    if (!job.init.view.data) return false;
+    const View init = view_of(job.init, job.problems.batch, problem);
+    const Weights b = dual.b;
+    double* g = current.g;
+    dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) {
+      at.set(g, at(b.weight) > 0 ? at.read(init, b.size) : V{});
+    });
+    return centre_start();
+  }
+
+  FASTOT_DRIVER bool scale_start() {
+    if (!dual.a.held() || !dual.b.held() || !suits_scaling(this->survey, dual.reg)) return false;
+    const int most_steps = static_cast<int>(smaller<Index>(kMostScalings, job.max_iter / 2));
+    const int steps = dual.geometry.scale(dual.a, dual.b, dual.reg, dual.precise,
+                                          0.8 * job.accuracy, most_steps, current.g);
+    this->n_iter += steps;
+    return steps > 0 && centre_start();
+  }
+
+  // A constant in g changes nothing but the rounding. Returns false if g is not finite.
+  FASTOT_DRIVER bool centre_start() {
+    const double mean = dual.b.mean(dual.team, current.g, dual.kappa_b());
+    double* g = current.g;
+    dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) { at.set(g, at(g) - mean); });
+    return is_finite(mean);
+  }
+
+  // Restores the masses and the constant in g, and writes the results.
+  FASTOT_DRIVER Verdict finish(Index problem) {
+    const Weights a = dual.a, b = dual.b;
+    const Iterate p = current;
+    const double reg = dual.reg, ka = dual.kappa_a(), kb = dual.kappa_b();
+    const double log_a = log(a.mass), log_b = log(b.mass);
+    const double row_mean = p.row_mean - reg * log_b;
+    // Balanced: <a, f> = <b, g>. Otherwise: the plan's mass is the one that the columns demand.
+    const double shift = ka + kb == 0
+                             ? (row_mean - p.column_mean) / 2
+                             : (log_b - log_a + ka * row_mean - kb * p.column_mean) / (ka + kb);
+    const double row_shift = shift + reg * log_b, row_factor = 1 / (1 + reg / a.rho);
+    double *f = trial.softmin, *g = trial.g, *chosen = dual.chosen;
+
+    if (a.has_empty) complete_empty_rows();
+    dual.team.each(dual.rows(), [=]
+                   FASTOT_LAMBDA(At at) { at.set(f, row_factor * (at(p.softmin) - row_shift)); });
+    const double floor = column_floor(dual.precise), column_factor = 1 / (1 + reg * kb);
+    const double idle =
+        dual.team.template sum<1>(dual.columns(), [=] FASTOT_LAMBDA(At at, V* total) {
+          const auto negligible = larger(at(p.marginal), at(p.target)) <= floor;
+          at.set(chosen, (negligible & at.below(b.size)) ? at.all(1) : V{});
+          at.set(g, at(p.g) + shift);
+          total[0] += at(chosen);
+        })[0];
+    if (idle > 0) {
+      double* softmin = dual.exact;
+      dual.fold_weights(a, f, dual.row_bias);
+      dual.cost.swapped().soft_minima(dual.team, dual.row_bias, reg, chosen, softmin);
+      dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) {
+        at.set(g, at(chosen) != 0 ? column_factor * (at(softmin) - reg * log_a) : at(g));
+      });
+    }
+
+    const double value = a.mass * (saturated(row_mean - shift, ka) - reg) +
+                         b.mass * saturated(p.column_mean + shift, kb);
+    const double noise = p.noise + 0x1p-52 * fabs(shift) / reg;
+    const bool converged = meets(p.error, noise, job.tol);
+    const Verdict verdict{Status::kOk, converged, converged ? p.error : p.error + noise};
+    store(problem, value, a.mass * exp(-ka * (row_mean - shift)), verdict);
+    return verdict;
+  }
+
+  // Sweeps pass over rows without weight, so these get their soft minima here.
+  FASTOT_DRIVER void complete_empty_rows() {
+    const Weights a = dual.a;
+    double* chosen = dual.chosen;
+    dual.team.each(dual.rows(), [=] FASTOT_LAMBDA(At at) {
+      at.set(chosen, ((at(a.weight) == 0) & at.below(a.size)) ? at.all(1) : V{});
+    });
+    dual.fold_weights(dual.b, current.g, dual.bias);
+    dual.cost.soft_minima(dual.team, dual.bias, dual.reg, chosen, current.softmin);
+  }
+
+  // Every pair is forbidden and neither marginal is held: the plan is zero.
+  FASTOT_DRIVER Verdict finish_empty(Index problem) {
+    double *f = trial.softmin, *g = trial.g;
+    dual.team.each(dual.rows(), [=] FASTOT_LAMBDA(At at) { at.set(f, at.all(kInfinity)); });
+    dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) { at.set(g, at.all(kInfinity)); });
+    const Verdict verdict{Status::kOk, true, 0};
+    store(problem, 0, 0, verdict);
+    return verdict;
+  }
+
+  // Adds the value's constant terms, and writes it with the potentials, which are in `trial`.
+  FASTOT_DRIVER void store(Index problem, double value, double mass, const Verdict verdict) {
+    const Weights &a = dual.a, &b = dual.b;
+    value += dual.reg * (a.mass + a.stranded) * (b.mass + b.stranded);
+    if (a.stranded > 0) value += a.rho * a.stranded;
+    if (b.stranded > 0) value += b.rho * b.stranded;
+    store_potential(a, trial.softmin, job.f + problem * a.size);
+    store_potential(b, trial.g, job.g + problem * b.size);
+    const View values = job.value, masses = job.mass, errors = job.error;
+    Index* n_iter = job.n_iter;
+    bool* converged = job.converged;
+    const Index steps = this->n_iter;
+    dual.team.each(1, [=] FASTOT_LAMBDA(At) {
+      write(values, 0, problem, value);
+      write(masses, 0, problem, mass);
+      write(errors, 0, problem, verdict.error);
+      n_iter[problem] = steps;
+      converged[problem] = verdict.converged;
+    });
+  }
+
+  // A point with no allowed partner gets a finite potential at which it demands no mass.
+  FASTOT_DRIVER void store_potential(const Weights& side, const double* potential, double* out) {
+    const double unreachable = side.held() ? 0 : smaller(800 * side.rho, 1e300);
+    const Index size = side.size;
+    dual.team.each(size, [=] FASTOT_LAMBDA(At at) {
+      at.write(view_of(out), size, at(potential) < kInfinity ? at(potential) : at.all(unreachable));
+    });
+  }
+};
+
+// Keeps the first refusal, and counts the problems that missed their tolerance.
+FASTOT_SHARED void merge(Summary& summary, const Summary& other) {
+  if (other.status != Status::kOk &&
+      (summary.status == Status::kOk || other.failed_problem < summary.failed_problem)) {
+    summary.status = other.status;
+    summary.failed_problem = other.failed_problem;
+  }
+  summary.missed += other.missed;
+  summary.worst_error = larger(other.worst_error, summary.worst_error);
+}
+
+FASTOT_SHARED void tally(Summary& summary, Index problem, const Verdict& verdict) {
+  merge(summary,
+        {verdict.status, problem, !verdict.converged, verdict.converged ? 0 : verdict.error});
+}
+
+}  // namespace
+}  // namespace fastot

@@ -1,0 +1,140 @@
+"""The one place where users' arrays come in and results go out.
+
+Inside the package an array is NumPy's on the host and CuPy's on a GPU, of float32 or float64.
+"""
+
+import numbers
+import sys
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+
+class Origin(NamedTuple):
+    """The library and device that results go back to."""
+
+    library: str = "numpy"
+    gpu: int | None = None
+
+
+HOST = Origin()
+
+
+def _origin_of(value: Any) -> Origin | None:
+    """None for plain Python data, which fits any device."""
+    if value is None or isinstance(value, (list, tuple, range, int, float)):
+        return None
+    # A library that is not imported cannot have made the value.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return Origin("torch", value.device.index if value.is_cuda else None)
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        return Origin("cupy", value.device.id)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer):
+            raise NotImplementedError(
+                "fastot cannot be traced yet: call it outside jit, vmap and grad"
+            )
+        device = next(iter(value.devices()))
+        return Origin("jax", device.local_hardware_id if device.platform == "gpu" else None)
+    return HOST
+
+
+def common_origin(**arguments: Any) -> Origin:
+    common, owner = None, ""
+    for name, value in arguments.items():
+        origin = HOST if type(value) is np.ndarray else _origin_of(value)
+        if origin is None or origin is common:
+            continue
+        if common is not None and origin.gpu != common.gpu:
+            devices = ["the CPU" if o.gpu is None else f"GPU {o.gpu}" for o in (common, origin)]
+            raise ValueError(
+                f"{owner} is on {devices[0]} and {name} is on {devices[1]}: move them to one device"
+            )
+        if common is None or common is HOST:
+            common, owner = origin, name
+    return common or HOST
+
+
+def is_half(value: Any) -> bool:
+    dtype = getattr(value, "dtype", FLOAT64)
+    return getattr(dtype, "itemsize", 0) == 2 and "float" in str(dtype)
+
+
+def as_floats(name: str, value: Any) -> Array:
+    """A view of `value` if it is float32 or float64, and otherwise a converted copy."""
+    if type(value) is not np.ndarray:
+        value = _unwrap(name, value)
+    dtype = value.dtype
+    if (dtype is FLOAT64 or dtype is FLOAT32) and value.flags.aligned:
+        return value
+    if dtype.kind == "O":
+        for entry in value.flat:
+            if not isinstance(entry, (numbers.Real, np.bool_)):
+                raise TypeError(f"{name} holds {entry!r:.60}: pass a dense array of real numbers")
+    elif dtype.kind not in "biuf" and dtype.name != "bfloat16":
+        kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, str(dtype))
+        raise TypeError(f"{name} holds {kind} data: convert it to real numbers")
+    narrow = dtype.kind in "fV" and dtype.itemsize <= 4
+    return contiguous(value, FLOAT32 if narrow else FLOAT64)
+
+
+def _unwrap(name: str, value: Any) -> Array:
+    origin = _origin_of(value)
+    if origin is not None and origin.library == "torch":
+        if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires a gradient, and fastot is not differentiable through PyTorch yet: "
+                f"pass {name}.detach(), and use the result's grad_x, grad_a or plan"
+            )
+        value = value.detach()
+        if is_half(value):
+            value = value.float()
+        return value.numpy(force=True)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries: fill them, or give those points zero weight")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def unshared(array: Array, core_rank: int) -> Array:
+    """The array with length 1 along the batch axes that repeat one block of memory."""
+    strides = array.strides[: array.ndim - core_rank]
+    return array[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else array
+
+
+def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A copy in C order, in which a matrix shared by a batch is still stored once."""
+    if array.ndim < 3:
+        return array.astype(dtype, order="C")
+    return np.broadcast_to(unshared(array, 2).astype(dtype, order="C"), array.shape)
+
+
+def to_host(array: Array) -> Array:
+    return array
+
+
+def host_float64(name: str, value: Any) -> Array:
+    return to_host(as_floats(name, value)).astype(FLOAT64, copy=False)
+
+
+def export(array: Array, origin: Origin) -> Array:
+    """The array in the caller's library and on the caller's device."""
+    if origin.library == "numpy":
+        return array if array.ndim else array[()]
+    if origin.library == "torch":
+        import torch
+
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
+    import jax
+
+    # Without this JAX would round the potentials to float32.
+    with jax.enable_x64(array.dtype == FLOAT64 or jax.config.read("jax_enable_x64")):
+        return jax.device_put(array, jax.devices("cpu")[0])

@@ -1,0 +1,213 @@
+"""What a backend is given and what it returns."""
+
+import abc
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastot.arrays import FLOAT64, Array, Shape, to_host
+from fastot.memory import check_fits, host_memory
+
+# In the order of the enumerations in cpp/solver/problem.hpp.
+METRICS = ("given", "sqeuclidean", "euclidean", "cityblock", "cosine")
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    BAD_INPUT = 1
+    INFEASIBLE = 2
+
+
+class PlanOp(enum.IntEnum):
+    ENTRIES = 0
+    ROW_MASS = 1
+    TOTAL_COST = 2
+    APPLY = 3
+    AVERAGE = 4
+    POINT_GRADIENT = 5
+    WEIGHT_GRADIENT = 6
+    TOP_K = 7
+    SAMPLE = 8
+
+
+@dataclass(slots=True)
+class Problem:
+    """A batch of transport problems. The arrays' leading axes broadcast to `batch`."""
+
+    batch: Shape
+    n: int
+    m: int
+    metric: str
+    x: Array  # The cost itself if the metric is "given".
+    y: Array | None
+    a: Array | None
+    b: Array | None
+    reg: float
+    rho_a: float = math.inf
+    rho_b: float = math.inf
+    normalize: bool = False
+    mass_tolerance: float = 1e-4
+
+    @property
+    def d(self) -> int:
+        return 0 if self.y is None else int(self.y.shape[-1])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.x.dtype
+        return dtype if self.y is None or self.y.dtype == dtype else FLOAT64
+
+    @property
+    def balanced(self) -> bool:
+        return self.rho_a == self.rho_b == math.inf
+
+    def index(self, number: int) -> Shape:
+        """A problem's place in the batch."""
+        return tuple(int(i) for i in np.unravel_index(number, self.batch)) if self.batch else ()
+
+    def part(self, array: Array, index: Shape, core_rank: int) -> Array:
+        """One problem's vector or matrix, as a view."""
+        leading = array.shape[: array.ndim - core_rank]
+        own = index[len(index) - len(leading) :]
+        return array[tuple(i if size > 1 else 0 for i, size in zip(own, leading, strict=True))]
+
+
+class Stopping(NamedTuple):
+    tol: float
+    accuracy: float  # What rounding must stay under: tol, or its default when tol is 0.
+    max_iter: int
+
+
+class Solution(NamedTuple):
+    f: Array
+    g: Array
+    value: Array
+    mass: Array
+    marginal_error: Array
+    n_iter: Array
+    converged: Array
+
+
+class Summary(NamedTuple):
+    status: int = Status.OK
+    failed_problem: int = 0
+    missed: int = 0
+    worst_error: float = 0.0
+
+
+class PlanRequest(NamedTuple):
+    """An operation on a plan's rows, or on its columns if `transposed`, and where it writes."""
+
+    op: PlanOp
+    transposed: bool
+    f: Array | None
+    g: Array
+    values: Array | None
+    width: int
+    out: Array | None
+    indices: Array | None
+
+
+class Components(NamedTuple):
+    """Component k's term at x is offsets[k] - |whiteners[k] (x - means[k])|² / 2."""
+
+    weights: Array
+    means: Array
+    whiteners: Array
+    offsets: Array
+
+
+class PointOutputs(NamedTuple):
+    """The arrays that a pass over the points fills in."""
+
+    terms: Array | None = None
+    responsibilities: Array | None = None
+    log_prob: Array | None = None
+    labels: Array | None = None
+
+
+Progress = Callable[[int], object]
+
+
+class Backend(abc.ABC):
+    name: str
+
+    def for_parameters(self) -> "Backend":
+        """The backend for work on a mixture's parameters, which stay on the host."""
+        return self
+
+    def put(self, array: Array) -> Array:
+        """The array in this backend's memory."""
+        return to_host(array)
+
+    def empty(self, shape: Shape, dtype: Any) -> Array:
+        return np.empty(shape, dtype)
+
+    def capacity(self) -> int:
+        return host_memory()
+
+    def result(self, what: str, shape: Shape, dtype: Any, remedy: str) -> Array:
+        """An array for a result that may be too large."""
+        check_fits(what, shape, np.dtype(dtype).itemsize, self.capacity(), remedy)
+        return self.empty(shape, dtype)
+
+    def take(self, array: Array, *indices: Array) -> Array:
+        """array[indices] on the host, for indices on the host."""
+        return array[indices]
+
+    @abc.abstractmethod
+    def solve(
+        self,
+        problem: Problem,
+        stopping: Stopping,
+        init: Array | None,
+        out: Solution,
+        progress: Progress | None,
+    ) -> Summary:
+        """Fill `out`, starting from the column potentials `init`."""
+
+    @abc.abstractmethod
+    def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:
+        """Fill the request's outputs."""
+
+    @abc.abstractmethod
+    def evaluate_mixture(
+        self,
+        x: Array,
+        weights: Array | None,
+        components: Components,
+        out: PointOutputs,
+        moments: bool,
+    ) -> Array:
+        """Fill `out`, and return weighted sums over the points, on the host and in one vector.
+
+        First comes the log-density, NaN if a point is not finite. With `moments` there follow the
+        components' responsibilities, and their first and second moments about the means.
+        """
+
+    def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array | None]:
+        """With first' second = U S V' for stacks of host matrices: tr S, and V U' on request."""
+        product = first.mT @ second
+        if not rotate:
+            return np.linalg.svd(product, compute_uv=False).sum(-1), None
+        u, s, vt = np.linalg.svd(product)
+        return s.sum(-1), (u @ vt).mT
+
+    def new_solution(self, problem: Problem) -> Solution:
+        batch, dtype, empty = problem.batch, problem.dtype, self.empty
+        if batch:
+            shape = (*batch, problem.n + problem.m)
+            check_fits("the potentials", shape, 8, self.capacity(), "solve the batch in parts")
+        return Solution(
+            empty((*batch, problem.n), FLOAT64),
+            empty((*batch, problem.m), FLOAT64),
+            empty(batch, dtype),
+            empty(batch, dtype),
+            empty(batch, dtype),
+            empty(batch, np.int64),
+            empty(batch, np.bool_),
+        )

@@ -1,0 +1,62 @@
+"""The calls that the two compiled modules have in common."""
+
+import abc
+from typing import Any
+
+from fastot.arrays import Array
+from fastot.backends.interface import (
+    METRICS,
+    Backend,
+    Components,
+    PlanRequest,
+    PointOutputs,
+    Problem,
+    Progress,
+    Solution,
+    Stopping,
+    Summary,
+)
+
+
+def _spec(p: Problem) -> tuple[Any, ...]:
+    sizes = (p.batch, p.n, p.m, p.d, METRICS.index(p.metric))
+    return (*sizes, p.x, p.y, p.a, p.b, p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance)
+
+
+class NativeBackend(Backend):
+    module: Any
+
+    def context(self) -> Any:
+        """What the module needs to know of its device."""
+        return None
+
+    @abc.abstractmethod
+    def cost_budget(self) -> int:
+        """The bytes that may hold a cost matrix built from points."""
+
+    def solve(
+        self,
+        problem: Problem,
+        stopping: Stopping,
+        init: Array | None,
+        out: Solution,
+        progress: Progress | None,
+    ) -> Summary:
+        budget = 0 if problem.y is None else self.cost_budget()
+        spec = _spec(problem)
+        return Summary(
+            *self.module.solve(self.context(), spec, *stopping, init, budget, out, progress)
+        )
+
+    def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:
+        return Summary(*self.module.read_plan(self.context(), _spec(problem), *request))
+
+    def evaluate_mixture(
+        self,
+        x: Array,
+        weights: Array | None,
+        components: Components,
+        out: PointOutputs,
+        moments: bool,
+    ) -> Array:
+        return self.module.evaluate_mixture(self.context(), x, weights, *components, *out, moments)

@@ -1,0 +1,183 @@
+"""The plain reference: dense matrices in float64, sharing no numerics with the kernels."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastot.arrays import Array, Shape
+from fastot.backends.interface import (
+    Backend,
+    Components,
+    PlanOp,
+    PlanRequest,
+    PointOutputs,
+    Problem,
+    Progress,
+    Solution,
+    Status,
+    Stopping,
+    Summary,
+)
+from fastot.backends.numpy_solver import InfeasibleError, log_sum_exp, solve_dense
+from fastot.memory import check_fits
+from fastot.transport.metrics import cost_gradients, paired_costs
+
+
+class _Dense(NamedTuple):
+    cost: Array
+    a: Array
+    b: Array
+    x: Array | None
+    y: Array | None
+    given_masses: tuple[float, float]
+
+    def transposed(self) -> "_Dense":
+        return _Dense(self.cost.T, self.b, self.a, self.y, self.x, self.given_masses[::-1])
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+
+    def _dense(self, problem: Problem, index: Shape) -> _Dense | None:
+        """One problem with its cost matrix, or None if its input is bad."""
+        shape = (problem.n, problem.m, problem.d + 8)
+        check_fits("the NumPy backend's work", shape, 8, self.capacity(), "use backend='cpu'")
+        a, b = (
+            np.full(size, 1 / size) if w is None else problem.part(w, index, 1).astype(float)
+            for w, size in ((problem.a, problem.n), (problem.b, problem.m))
+        )
+        masses = a.sum(), b.sum()
+        if not (a.min() >= 0 and b.min() >= 0 and all(0 < mass < math.inf for mass in masses)):
+            return None
+        if problem.normalize:
+            a, b = a / masses[0], b / masses[1]
+        elif problem.balanced:
+            if abs(masses[0] - masses[1]) > problem.mass_tolerance * max(masses):
+                return None
+            b = b * (masses[0] / masses[1])
+        x = problem.part(problem.x, index, 2).astype(float)
+        if problem.y is None:
+            return _Dense(x, a, b, None, None, masses) if (x > -math.inf).all() else None
+        y = problem.part(problem.y, index, 2).astype(float)
+        if problem.metric == "cosine" and not (x[a > 0].any(1).all() and y[b > 0].any(1).all()):
+            return None
+        cost = paired_costs(x[:, None], y[None], problem.metric)
+        finite = np.isfinite(x).all() and np.isfinite(y).all() and np.isfinite(cost).all()
+        return _Dense(cost, a, b, x, y, masses) if finite else None
+
+    @np.errstate(all="ignore")
+    def solve(
+        self,
+        problem: Problem,
+        stopping: Stopping,
+        init: Array | None,
+        out: Solution,
+        progress: Progress | None,
+    ) -> Summary:
+        for number, index in enumerate(np.ndindex(problem.batch)):
+            if self._dense(problem, index) is None:
+                return Summary(Status.BAD_INPUT, number)
+        for number, index in enumerate(np.ndindex(problem.batch)):
+            dense = self._dense(problem, index)
+            assert dense is not None
+            start = None if init is None else problem.part(init, index, 1)
+            rhos = problem.rho_a, problem.rho_b
+            try:
+                found = solve_dense(*dense[:3], problem.reg, rhos, stopping, start)
+            except InfeasibleError:
+                return Summary(Status.INFEASIBLE, number)
+            for array, entry in zip(out, found, strict=True):
+                array[index] = entry
+            if progress is not None:
+                progress(number + 1 if problem.batch else found.n_iter)
+        errors = out.marginal_error[~out.converged]
+        return Summary(missed=errors.size, worst_error=float(errors.max(initial=0)))
+
+    @np.errstate(all="ignore")
+    def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:
+        for number, index in enumerate(np.ndindex(problem.batch)):
+            dense = self._dense(problem, index)
+            values = request.values
+            if values is not None:
+                values = problem.part(values, index, 1 if request.op == PlanOp.SAMPLE else 2)
+            if dense is None or (values is not None and not np.isfinite(values).all()):
+                return Summary(Status.BAD_INPUT, number)
+            f = np.zeros(problem.n) if request.f is None else problem.part(request.f, index, 1)
+            g = problem.part(request.g, index, 1)
+            if request.transposed:
+                dense, f, g = dense.transposed(), g, f
+            if request.op == PlanOp.WEIGHT_GRADIENT:
+                rho = problem.rho_b if request.transposed else problem.rho_a
+                results = _weight_gradient(problem, dense, f, rho), None
+            else:
+                results = _read_rows(problem, request, dense, f, g, values)
+            for array, result in zip((request.out, request.indices), results, strict=True):
+                if array is not None:
+                    array[index] = np.reshape(result, array[index].shape)
+        return Summary()
+
+    @np.errstate(all="ignore")
+    def evaluate_mixture(
+        self,
+        x: Array,
+        weights: Array | None,
+        components: Components,
+        out: PointOutputs,
+        moments: bool,
+    ) -> Array:
+        centred = x - components.means[:, None]
+        terms = components.offsets - 0.5 * ((centred @ components.whiteners.mT) ** 2).sum(-1).T
+        log_prob = log_sum_exp(terms, 1)
+        responsibilities = np.exp(terms - log_prob[:, None])
+        for array, result in zip(
+            out, (terms, responsibilities, log_prob, terms.argmax(1)), strict=True
+        ):
+            if array is not None:
+                array[...] = result
+        weights = np.ones(len(x)) if weights is None else weights
+        sums = [weights @ log_prob if np.isfinite(x).all() else math.nan]
+        if moments:
+            mass = responsibilities.T * weights
+            weighted = mass[:, :, None] * centred
+            sums += [mass.sum(1), weighted.sum(1), weighted.mT @ centred]
+        return np.concatenate([np.ravel(part) for part in sums])
+
+
+def _read_rows(
+    problem: Problem, request: PlanRequest, dense: _Dense, f: Array, g: Array, values: Array
+) -> tuple[Array, Array]:
+    exponents = np.log(dense.b) + (g - dense.cost) / problem.reg
+    log_sums = log_sum_exp(exponents, 1)
+    rows = np.where(np.isfinite(log_sums)[:, None], np.exp(exponents - log_sums[:, None]), 0)
+    mass = np.exp(np.log(dense.a) + f / problem.reg + log_sums)
+    plan = mass[:, None] * rows
+    match request.op:
+        case PlanOp.ENTRIES:
+            return plan, None
+        case PlanOp.ROW_MASS:
+            return mass, None
+        case PlanOp.TOTAL_COST:
+            return (plan * dense.cost)[plan > 0].sum(), None
+        case PlanOp.APPLY:
+            return plan @ values, None
+        case PlanOp.AVERAGE:
+            return rows @ values, None
+        case PlanOp.POINT_GRADIENT:
+            assert dense.x is not None and dense.y is not None
+            slopes = cost_gradients(dense.x[:, None], dense.y[None], problem.metric)
+            return np.einsum("ij,ijk->ik", plan, slopes), None
+        case PlanOp.TOP_K:
+            best = np.argsort(-exponents, axis=1, kind="stable")[:, : request.width]
+            return np.take_along_axis(plan, best, 1), best
+    running = rows.cumsum(1)
+    targets = (running <= values[:, None] * running[:, -1:]).sum(1)
+    return None, np.where(running[:, -1] > 0, targets, -1)
+
+
+def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> Array:
+    slope = f if rho == math.inf else -(rho + problem.reg) * np.expm1(-f / rho)
+    slope = slope + problem.reg * (dense.b.sum() - 1)
+    if problem.normalize:
+        slope = (slope - dense.a[dense.a > 0] @ slope[dense.a > 0]) / dense.given_masses[0]
+    return slope - slope.mean() if problem.balanced else slope

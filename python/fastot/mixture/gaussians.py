@@ -1,0 +1,168 @@
+"""Optimal transport between Gaussians.
+
+With covariances L0 L0' and L1 L1', and L0' L1 = U S V',
+``W2² = |m0 - m1|² + |L0|² + |L1|² - 2 tr S``. Any square roots will do, singular ones too.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastot.arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    as_floats,
+    common_origin,
+    export,
+    is_half,
+    to_host,
+)
+from fastot.backends import choose_backend
+from fastot.backends.interface import Backend
+from fastot.errors import check_finite, first_index, place
+from fastot.memory import check_fits, host_memory
+from fastot.transport.inputs import broadcast_batches
+
+
+class Gaussians(NamedTuple):
+    """Stacks of means and of square roots of covariances, in float64 on the host."""
+
+    means: Array
+    roots: Array
+
+    def against_all(self) -> "Gaussians":
+        """With a new axis, to be paired with every one of another stack."""
+        return Gaussians(self.means[:, None], self.roots[:, None])
+
+
+def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array, bool]:
+    """Check covariances (..., d, d). Return square roots, and whether all are Cholesky factors."""
+    check_finite(name, given)
+    tolerance = 1e-2 if half else 1e-4 if given.dtype == FLOAT32 else 1e-6
+    covariances = given.astype(FLOAT64)
+    variances = np.abs(np.diagonal(covariances, axis1=-2, axis2=-1))
+    # Each column is judged in its own units, but a tiny one carries the rounding of the others.
+    least = 100 * float(np.finfo(given.dtype).eps) / tolerance * variances.max(-1, keepdims=True)
+    scales = np.sqrt(np.maximum(variances, least) + 1e-300)
+    units = scales[..., None] * scales[..., None, :]
+    if (skewed := (np.abs(covariances - covariances.mT) > tolerance * units).any((-2, -1))).any():
+        raise ValueError(
+            f"{place(name, first_index(skewed))} is not symmetric: pass a covariance, not a factor of one"
+        )
+    covariances = (covariances + covariances.mT) / 2
+    try:
+        return np.linalg.cholesky(covariances), True
+    except np.linalg.LinAlgError:
+        eigenvalues, vectors = np.linalg.eigh(covariances / units)
+    top = eigenvalues[..., -1:].clip(1)
+    if (negative := (eigenvalues < -tolerance * top).any(-1)).any():
+        raise ValueError(
+            f"{place(name, first_index(negative))} has a negative eigenvalue: "
+            "a covariance must be positive semidefinite"
+        )
+    # The root of an eigenvalue that is only rounding would be far larger than rounding.
+    eigenvalues[eigenvalues < 2e-15 * top] = 0
+    return scales[..., None] * vectors * np.sqrt(eigenvalues)[..., None, :], False
+
+
+def require_regular(name: str, covariances: Array, need: str) -> None:
+    for index in np.ndindex(covariances.shape[:-2]):
+        try:
+            np.linalg.cholesky(covariances[index].astype(FLOAT64))
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                f"{place(name, index)} is singular, and {need} needs it regular: "
+                "add a small number to its diagonal"
+            ) from None
+
+
+def w2_squared(first: Gaussians, second: Gaussians, overlaps: Array) -> Array:
+    traces = (first.roots**2).sum((-2, -1)) + (second.roots**2).sum((-2, -1))
+    shapes = traces - 2 * overlaps
+    shift = first.means - second.means
+    # What is left of equal shapes is rounding, of either sign.
+    return (shift * shift).sum(-1) + shapes * (shapes > 4e-15 * traces)
+
+
+def affine_maps(first: Gaussians, second: Gaussians, backend: Backend) -> tuple[Array, Array]:
+    """The optimal maps x -> A x + t, where A = L1 V U' L0⁻¹."""
+    _, rotations = backend.align(first.roots, second.roots, True)
+    linear = second.roots @ rotations @ np.linalg.inv(first.roots)
+    linear = (linear + linear.mT) / 2
+    return linear, second.means - (linear @ first.means[..., None])[..., 0]
+
+
+def _as_gaussians(side: int, mean: Any, cov: Any) -> tuple[Gaussians, Array, np.dtype[Any]]:
+    means = np.atleast_1d(to_host(as_floats(f"mean{side}", mean)))
+    covariances = to_host(as_floats(f"cov{side}", cov))
+    covariances = covariances.reshape(1, 1) if covariances.ndim == 0 else covariances
+    d = means.shape[-1]
+    if d == 0 or covariances.shape[-2:] != (d, d):
+        raise ValueError(
+            f"mean{side} has shape {means.shape} and cov{side} has shape {covariances.shape}: "
+            "they must be (..., d) and (..., d, d)"
+        )
+    check_finite(f"mean{side}", means)
+    roots, _ = covariance_roots(f"cov{side}", covariances, is_half(cov))
+    return Gaussians(means.astype(FLOAT64), roots), covariances, np.result_type(means, covariances)
+
+
+def _as_pairs(
+    mean0: Any, cov0: Any, mean1: Any, cov1: Any, *, for_map: bool
+) -> tuple[Gaussians, Gaussians, Any]:
+    first, covariances, dtype0 = _as_gaussians(0, mean0, cov0)
+    second, _, dtype1 = _as_gaussians(1, mean1, cov1)
+    d = first.means.shape[-1]
+    if d != second.means.shape[-1]:
+        raise ValueError(
+            f"mean0 has dimension {d} and mean1 has {second.means.shape[-1]}: they must agree"
+        )
+    batch = broadcast_batches(
+        mean0=first.means.shape[:-1],
+        cov0=first.roots.shape[:-2],
+        mean1=second.means.shape[:-1],
+        cov1=second.roots.shape[:-2],
+    )
+    shape = (*batch, d, d) if for_map else (*batch, d)
+    check_fits("the work", shape, 16, host_memory(), "pass the pairs in parts")
+    if for_map:
+        require_regular("cov0", covariances, "a map")
+    return first, second, np.result_type(dtype0, dtype1)
+
+
+def gaussian_w2_squared(
+    mean0: Any, cov0: Any, mean1: Any, cov1: Any, *, backend: str | None = None
+) -> Array:
+    """The squared 2-Wasserstein distance between Gaussians, of shape (...).
+
+    Means are (..., d) and covariances (..., d, d), which may be singular. Leading axes broadcast.
+
+    Example:
+        >>> print(fastot.gaussian_w2_squared([0, 0], np.eye(2), [3, 4], 4 * np.eye(2)))
+        27.0
+    """
+    origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
+    first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=False)
+    overlaps, _ = (
+        choose_backend(backend, origin).for_parameters().align(first.roots, second.roots, False)
+    )
+    return export(np.asarray(w2_squared(first, second, overlaps), dtype), origin)
+
+
+def gaussian_map(
+    mean0: Any, cov0: Any, mean1: Any, cov1: Any, *, backend: str | None = None
+) -> tuple[Array, Array]:
+    """A (..., d, d) and t (..., d) of the optimal map x -> A x + t between Gaussians.
+
+    Shapes are as in `gaussian_w2_squared`. `cov0` must be regular.
+
+    Example:
+        >>> print(*fastot.gaussian_map([1], [[1]], [5], [[9]]))
+        [[3.]] [2.]
+    """
+    origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
+    first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=True)
+    linear, shift = affine_maps(first, second, choose_backend(backend, origin).for_parameters())
+    linear = np.broadcast_to(linear, (*shift.shape, shift.shape[-1]))
+    return export(linear.astype(dtype), origin), export(shift.astype(dtype), origin)

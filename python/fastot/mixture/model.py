@@ -1,0 +1,183 @@
+"""The Gaussian mixture that users hold."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import (
+    FLOAT64,
+    Array,
+    Origin,
+    as_floats,
+    common_origin,
+    export,
+    host_float64,
+    is_half,
+    to_host,
+)
+from fastot.backends import choose_backend
+from fastot.backends.interface import Components, PointOutputs
+from fastot.errors import as_count, check_finite, check_weights
+from fastot.memory import check_fits, host_memory
+from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regular
+from fastot.mixture.parameters import Parameters, components_of
+from fastot.storage import Stored
+
+
+class GaussianMixture(Stored):
+    """An immutable mixture of K Gaussians in d dimensions.
+
+    Args:
+        weights: (K,), summing to 1.
+        means: (K, d).
+        covariances: (K, d, d), or (K, d) for diagonal ones. Densities need them regular.
+
+    The methods take points x of shape (..., d), or (n,) on a line, and an optional `backend`.
+
+    Example:
+        >>> gmm = fastot.GaussianMixture([0.5, 0.5], [[0.0], [4.0]], [[1.0], [1.0]])
+        >>> print(gmm.predict([0.5, 3.0]), gmm.responsibilities([2.0]))
+        [0 1] [[0.5 0.5]]
+    """
+
+    def __init__(self, weights: Any, means: Any, covariances: Any):
+        origin = common_origin(weights=weights, means=means, covariances=covariances)
+        tolerance, half = 1e-2 if is_half(weights) else 1e-4, is_half(covariances)
+        weights, means = host_float64("weights", weights), host_float64("means", means)
+        covariances = to_host(as_floats("covariances", covariances))
+        means, covariances = (p[:, None] if p.ndim == 1 else p for p in (means, covariances))
+        k, d = means.shape if means.ndim == 2 else (0, 0)
+        if k * d == 0 or weights.shape != (k,) or covariances.shape not in ((k, d), (k, d, d)):
+            raise ValueError(
+                f"weights, means and covariances have shapes {weights.shape}, {means.shape} and "
+                f"{covariances.shape}: they must be (K,), (K, d), and (K, d, d) or (K, d)"
+            )
+        if abs((mass := check_weights("weights", weights)) - 1) > tolerance:
+            raise ValueError(f"weights sum to {mass:.8g}, not 1: divide them by their sum")
+        check_finite("means", means)
+        check_finite("covariances", covariances)
+        self._set(
+            weights / mass if abs(mass - 1) > 1e-14 else weights, means, covariances, origin, half
+        )
+
+    def _set(
+        self, weights: Array, means: Array, covariances: Array, origin: Origin, half: bool
+    ) -> None:
+        full = (
+            covariances if covariances.ndim == 3 else covariances[:, None] * np.eye(means.shape[1])
+        )
+        self._roots, self._regular = covariance_roots("covariances", full, half)
+        self._given = tuple(np.array(p, FLOAT64) for p in (weights, means, covariances))
+        for array in self._given:
+            array.flags.writeable = False
+        self._parameters = Parameters(*self._given[:2], (full.astype(FLOAT64) + full.mT) / 2)
+        self._origin = origin
+
+    @classmethod
+    def _from(cls, parameters: Parameters, origin: Origin) -> "GaussianMixture":
+        mixture = cls.__new__(cls)
+        mixture._set(*parameters, origin, half=False)
+        return mixture
+
+    @property
+    def weights(self) -> Array:
+        """(K,), float64."""
+        return export(self._given[0], self._origin)
+
+    @property
+    def means(self) -> Array:
+        """(K, d), float64."""
+        return export(self._given[1], self._origin)
+
+    @property
+    def covariances(self) -> Array:
+        """(K, d, d), or (K, d) if diagonal; float64."""
+        return export(self._given[2], self._origin)
+
+    @property
+    def n_components(self) -> int:
+        """K."""
+        return len(self._roots)
+
+    @property
+    def dimension(self) -> int:
+        """d."""
+        return int(self._roots.shape[1])
+
+    @property
+    def _gaussians(self) -> Gaussians:
+        return Gaussians(self._parameters.means, self._roots)
+
+    @cached_property
+    def _components(self) -> Components:
+        if not self._regular:
+            require_regular("covariances", self._parameters.covariances, "a density")
+        return components_of(*self._parameters[:2], self._roots)
+
+    def log_prob(self, x: Any, *, backend: str | None = None) -> Array:
+        """(...): the log-density of the mixture."""
+        return self._evaluate(x, "log_prob", self._components, backend)
+
+    def component_log_prob(self, x: Any, *, backend: str | None = None) -> Array:
+        """(..., K): the log-density of each component, without its weight."""
+        unweighted = components_of(np.ones(self.n_components), self._components.means, self._roots)
+        return self._evaluate(x, "terms", unweighted, backend)
+
+    def responsibilities(self, x: Any, *, backend: str | None = None) -> Array:
+        """(..., K): the probability of each component, given the point."""
+        return self._evaluate(x, "responsibilities", self._components, backend)
+
+    def predict(self, x: Any, *, backend: str | None = None) -> Array:
+        """(...): the most probable component."""
+        return self._evaluate(x, "labels", self._components, backend)
+
+    def sample(self, n: int, rng: Any = None) -> Array:
+        """(n, d) independent draws, in float64. `rng` is a NumPy generator or a seed."""
+        shape, rng = (as_count("n", n, least=0), self.dimension), np.random.default_rng(rng)
+        check_fits("the sample", shape, 16, host_memory(), "draw it in parts")
+        labels = rng.choice(self.n_components, shape[0], p=self._parameters.weights)
+        points = rng.standard_normal(shape)
+        for k, (mean, root) in enumerate(zip(*self._gaussians, strict=True)):
+            own = labels == k
+            points[own] = points[own] @ root.T + mean
+        return export(points, self._origin)
+
+    def _as_points(self, x: Any) -> Array:
+        x = as_floats("x", x)
+        if self.dimension == 1 and x.ndim < 2:
+            return x[..., None]
+        if x.shape[-1:] != (self.dimension,):
+            raise ValueError(
+                f"x has shape {x.shape}, but the mixture needs (..., {self.dimension})"
+            )
+        return x
+
+    def _evaluate(self, x: Any, output: str, components: Components, backend: str | None) -> Array:
+        origin = common_origin(x=x)
+        engine = choose_backend(backend, origin)
+        x = engine.put(self._as_points(x))
+        rows = x.reshape(-1, self.dimension)
+        tail = () if output in ("log_prob", "labels") else (self.n_components,)
+        dtype = np.int64 if output == "labels" else x.dtype
+        out = engine.result("the result", (len(rows), *tail), dtype, "pass the points in parts")
+        if len(rows):
+            sums = engine.evaluate_mixture(
+                rows, None, components, PointOutputs(**{output: out}), False
+            )
+            if math.isnan(sums[0]):
+                check_finite("x", to_host(x))
+        return export(out.reshape(x.shape[:-1] + tail), origin)
+
+    def __repr__(self) -> str:
+        return f"GaussianMixture(n_components={self.n_components}, dimension={self.dimension})"
+
+    def _state(self) -> dict[str, Any]:
+        arrays = dict(zip(Parameters._fields, self._given, strict=True))
+        return {**arrays, "origin": tuple(self._origin)}
+
+    def _restore(self, **state: Any) -> None:
+        # The covariances passed their check once, perhaps as half precision.
+        arrays = (state[name] for name in Parameters._fields)
+        self._set(*arrays, origin=Origin(*state["origin"]), half=True)

@@ -1,0 +1,171 @@
+"""Transport between two mixtures, with squared Gaussian W2 between components as the cost."""
+
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import HOST, Array, common_origin, export, to_host
+from fastot.backends import CPU, NUMPY, choose_backend
+from fastot.errors import as_number, check_finite
+from fastot.mixture.gaussians import affine_maps, w2_squared
+from fastot.mixture.model import GaussianMixture
+from fastot.mixture.parameters import Parameters
+from fastot.storage import Stored
+from fastot.transport.result import Transport
+from fastot.transport.solve import Reg, Unbalanced, solve
+
+_POINTS_AT_A_TIME = 1 << 14
+
+
+def tight_tolerance(cost: Array, reg: float) -> float:
+    """1e-9, or what float64 can resolve of these costs at this reg."""
+    return min(max(1e-9, 4e-15 * float(cost.max()) / reg), 1e-4)
+
+
+class MixtureTransport(Stored):
+    """The coupling of two mixtures' components. All arrays are float64.
+
+    Attributes:
+        gmm0: The source mixture.
+        gmm1: The target mixture.
+    """
+
+    def __init__(self, gmm0: GaussianMixture, gmm1: GaussianMixture, coupling: Transport):
+        self.gmm0 = gmm0
+        self.gmm1 = gmm1
+        self._coupling = coupling
+
+    def _export(self, name: str) -> Array:
+        return export(np.asarray(getattr(self._coupling, name)), self.gmm0._origin)
+
+    @property
+    def reg(self) -> float:
+        """The `reg` that was used."""
+        return self._coupling.reg
+
+    @property
+    def value(self) -> Array:
+        """The transport value between the two weight vectors, which tends to MW2² with `reg`."""
+        return self._export("value")
+
+    @property
+    def value_linear(self) -> Array:
+        """The plan-weighted sum of the components' squared W2 distances."""
+        return self._export("value_linear")
+
+    @property
+    def plan(self) -> Array:
+        """(K0, K1): the mass that goes from each component to each."""
+        return self._export("plan")
+
+    @property
+    def converged(self) -> Array:
+        """Whether the solve reached its tolerance."""
+        return self._export("converged")
+
+    @property
+    def marginal_error(self) -> Array:
+        """As in `Transport`."""
+        return self._export("marginal_error")
+
+    @property
+    def n_iter(self) -> Array:
+        """The steps that the solve took."""
+        return self._export("n_iter")
+
+    def map(self, x: Any, rng: Any = None) -> Array:
+        """Carry points (..., d) from the first mixture to the second.
+
+        Each pair of components has an affine map. Without `rng` the result is their mean, given
+        the point; with a NumPy generator or a seed, one of them is drawn for each point.
+        """
+        origin = common_origin(x=x)
+        points = to_host(self.gmm0._as_points(x))
+        check_finite("x", points)
+        source, target = self.gmm0._gaussians, self.gmm1._gaussians
+        self.gmm0.log_prob(source.means[:1])  # Refuses a singular source.
+        linear, _ = affine_maps(source.against_all(), target, CPU)
+        onward = self._coupling.average(np.eye(len(target.means)))
+        rng = None if rng is None else np.random.default_rng(rng)
+        rows = points.reshape(-1, points.shape[-1])
+        out = np.empty(rows.shape, rows.dtype)
+        mean_linear, mean_target = np.einsum("kl,klij->kij", onward, linear), onward @ target.means
+        for start in range(0, len(rows), _POINTS_AT_A_TIME):
+            part = rows[start : start + _POINTS_AT_A_TIME].astype(np.float64)
+            shares = self.gmm0.responsibilities(part)
+            if rng is None:
+                moved = shares @ mean_target
+                for share, mean, matrix in zip(shares.T, source.means, mean_linear, strict=True):
+                    moved += share[:, None] * ((part - mean) @ matrix)
+            else:
+                k = _draw_columns(shares, rng)
+                j = _draw_columns(onward[k], rng)
+                moved = target.means[j] + np.einsum(
+                    "pij,pj->pi", linear[k, j], part - source.means[k]
+                )
+            out[start : start + len(part)] = moved
+        return export(out.reshape(points.shape), origin)
+
+    def interpolate(self, t: float) -> GaussianMixture:
+        """The mixture at time t from 0 to 1, with a component for each pair that has mass."""
+        if not 0 <= (t := as_number("t", t)) <= 1:
+            raise ValueError(f"t must be from 0 to 1, not {t}")
+        plan = self._coupling.plan
+        k, j = np.nonzero(plan > 1e-16 * plan.max())
+        if not len(k):
+            raise ValueError("the plan has no mass to interpolate: raise unbalanced")
+        (means0, roots0), (means1, roots1) = self.gmm0._gaussians, self.gmm1._gaussians
+        # LAPACK completes the rotation where a covariance is singular.
+        _, rotations = NUMPY.align(roots0[k], roots1[j], True)
+        roots = (1 - t) * roots0[k] + t * roots1[j] @ rotations
+        means = (1 - t) * means0[k] + t * means1[j]
+        parameters = Parameters(plan[k, j] / plan[k, j].sum(), means, roots @ roots.mT)
+        return GaussianMixture._from(parameters, self.gmm0._origin)
+
+    def __repr__(self) -> str:
+        size = f"{self.gmm0.n_components}x{self.gmm1.n_components}"
+        return (
+            f"MixtureTransport(value={self._coupling.value:.6g}, size={size}, reg={self.reg:.4g})"
+        )
+
+
+def _draw_columns(probabilities: Array, rng: np.random.Generator) -> Array:
+    running = probabilities.cumsum(1)
+    return (running <= rng.random((len(running), 1)) * running[:, -1:]).sum(1)
+
+
+def solve_gmm(
+    gmm0: GaussianMixture,
+    gmm1: GaussianMixture,
+    *,
+    reg: Reg,
+    unbalanced: Unbalanced = None,
+    backend: str | None = None,
+) -> MixtureTransport:
+    """Transport one mixture onto another, component by component.
+
+    `reg` and `unbalanced` are as in `solve`, in the units of a squared distance.
+
+    Example:
+        >>> narrow = fastot.GaussianMixture([0.5, 0.5], [0.0, 10.0], [1.0, 1.0])
+        >>> wide = fastot.GaussianMixture([0.5, 0.5], [1.0, 11.0], [4.0, 4.0])
+        >>> print(fastot.solve_gmm(narrow, wide, reg=0.1).map([1.0, 10.0]).round(3).ravel())
+        [ 3. 11.]
+    """
+    for name, gmm in (("gmm0", gmm0), ("gmm1", gmm1)):
+        if not isinstance(gmm, GaussianMixture):
+            raise TypeError(
+                f"{name} must be a GaussianMixture, such as a fit's .gmm; not {gmm!r:.60}"
+            )
+    if gmm0.dimension != gmm1.dimension:
+        raise ValueError(
+            f"gmm0 has dimension {gmm0.dimension} and gmm1 has {gmm1.dimension}: they must agree"
+        )
+    host = choose_backend(backend, HOST).for_parameters()
+    source, target = gmm0._gaussians.against_all(), gmm1._gaussians
+    cost = w2_squared(source, target, host.align(source.roots, target.roots, False)[0])
+    weights = gmm0._parameters.weights, gmm1._parameters.weights
+    reg = solve(cost, *weights, reg=reg, tol=0, max_iter=1).reg
+    tol = tight_tolerance(cost, reg)
+    coupling = solve(cost, *weights, reg=reg, unbalanced=unbalanced, tol=tol, backend=host.name)
+    return MixtureTransport(gmm0, gmm1, coupling)

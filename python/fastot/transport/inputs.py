@@ -1,0 +1,135 @@
+"""From the arguments of a transport call to a Problem.
+
+Shapes and options are checked here. The kernels check the numbers as they first read them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import FLOAT32, Array, Shape, as_floats, contiguous, is_half
+from fastot.backends.interface import METRICS, Backend, Problem, Stopping
+from fastot.errors import as_count, as_number, as_positive
+
+MOST_BATCH_AXES = 8
+DEFAULT_MAX_ITER = 10_000
+
+
+def as_cost(cost: Any, backend: Backend) -> Array:
+    cost = backend.put(as_floats("cost", cost))
+    if cost.ndim < 2 or 0 in cost.shape[-2:]:
+        raise ValueError(f"cost must have shape (..., n, m) with n, m >= 1, not {cost.shape}")
+    if cost.strides[-1] != cost.itemsize and cost.shape[-1] > 1:
+        return contiguous(cost, cost.dtype)
+    return cost
+
+
+def as_cloud(name: str, points: Any, backend: Backend) -> Array:
+    points = backend.put(as_floats(name, points))
+    if points.ndim == 0 or 0 in points.shape[-2:]:
+        raise ValueError(
+            f"{name} has no points: its shape is {points.shape}, and must be (..., n, d) or (n,)"
+        )
+    return points[:, None] if points.ndim == 1 else points
+
+
+def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Array]:
+    if metric not in METRICS[1:]:
+        raise ValueError(
+            f"metric must be one of {METRICS[1:]}, not {metric!r}; for another, pass its costs to solve"
+        )
+    x, y = as_cloud("x", x, backend), as_cloud("y", y, backend)
+    if x.shape[-1] != y.shape[-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and y has shape {y.shape}: "
+            "their points, along the last axis, must have the same dimension"
+        )
+    return x, y
+
+
+def as_vector(name: str, value: Any, size: int, backend: Backend) -> Array:
+    vector = backend.put(as_floats(name, value))
+    if vector.ndim == 0 or vector.shape[-1] != size:
+        raise ValueError(
+            f"{name} has shape {vector.shape}, but needs one entry for each of {size} points: "
+            f"give it shape (..., {size})"
+        )
+    return vector
+
+
+def broadcast_batches(**leading: Shape) -> Shape:
+    shapes = {shape for shape in leading.values() if shape}
+    try:
+        batch = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    except ValueError:
+        found = ", ".join(f"{name} has {shape}" for name, shape in leading.items() if shape)
+        raise ValueError(f"the leading (batch) axes do not broadcast: {found}") from None
+    if len(batch) > MOST_BATCH_AXES:
+        raise ValueError(
+            f"the batch {batch} has over {MOST_BATCH_AXES} axes: merge some by reshaping"
+        )
+    return batch
+
+
+def as_reg(reg: Any) -> float:
+    """NaN stands for "auto"."""
+    if isinstance(reg, str):
+        if reg != "auto":
+            raise ValueError(f"reg must be a positive number or 'auto', not {reg!r}")
+        return math.nan
+    number = as_number("reg", reg)
+    if number == 0:
+        raise NotImplementedError(
+            "reg=0, exact transport, is not available yet: pass a positive reg"
+        )
+    if not 1e-290 < number < 1e290:
+        raise ValueError(f"reg must be a positive number (1e-290 to 1e290) or 'auto', not {number}")
+    return number
+
+
+def as_penalties(unbalanced: Any) -> tuple[float, float]:
+    if unbalanced is None:
+        return math.inf, math.inf
+    is_pair = isinstance(unbalanced, (tuple, list)) or getattr(unbalanced, "ndim", 0) == 1
+    rhos = [as_number("unbalanced", rho) for rho in (unbalanced if is_pair else [unbalanced] * 2)]
+    if len(rhos) != 2 or not all(rho > 1e-290 for rho in rhos):
+        raise ValueError(
+            "unbalanced must be None, a positive number, or a pair of them in which inf holds "
+            f"that side; not {unbalanced!r}"
+        )
+    return rhos[0], rhos[1]
+
+
+def as_stopping(tol: Any, max_iter: Any, dtype: np.dtype[Any]) -> Stopping:
+    default = 1e-4 if dtype == FLOAT32 else 1e-6
+    tol = default if tol is None else as_positive("tol", tol, or_zero=True)
+    max_iter = DEFAULT_MAX_ITER if max_iter is None else as_count("max_iter", max_iter)
+    return Stopping(tol, tol or default, max_iter)
+
+
+def make_problem(
+    metric: str,
+    x: Array,
+    y: Array | None,
+    a: Any,
+    b: Any,
+    reg: Any,
+    unbalanced: Any,
+    normalize: bool,
+    backend: Backend,
+) -> Problem:
+    n, m = x.shape[-2:] if y is None else (x.shape[-2], y.shape[-2])
+    mass_tolerance = 1e-2 if is_half(a) or is_half(b) else 1e-4
+    leading = {"cost": x.shape[:-2]} if y is None else {"x": x.shape[:-2], "y": y.shape[:-2]}
+    if a is not None:
+        a = as_vector("a", a, n, backend)
+        leading["a"] = a.shape[:-1]
+    if b is not None:
+        b = as_vector("b", b, m, backend)
+        leading["b"] = b.shape[:-1]
+    batch = broadcast_batches(**leading) if any(leading.values()) else ()
+    rhos = as_penalties(unbalanced)
+    return Problem(
+        batch, n, m, metric, x, y, a, b, as_reg(reg), *rhos, bool(normalize), mass_tolerance
+    )

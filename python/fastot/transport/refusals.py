@@ -1,0 +1,81 @@
+"""Why a backend refused a problem. The kernels find which one; this finds the place in it."""
+
+import math
+from typing import NoReturn
+
+import numpy as np
+
+from fastot.arrays import Array, Shape, to_host
+from fastot.backends.interface import Problem, Status, Summary
+from fastot.errors import check_finite, check_weights, refuse_entries
+
+
+def _where(index: Shape) -> str:
+    return f" in problem {index[0] if len(index) == 1 else index}" if index else ""
+
+
+def check_problem_weights(problem: Problem, index: Shape) -> None:
+    where = _where(index)
+    mass_a, mass_b = (
+        1.0 if w is None else check_weights(name, to_host(problem.part(w, index, 1)), where)
+        for name, w in (("a", problem.a), ("b", problem.b))
+    )
+    unequal = abs(mass_a - mass_b) > problem.mass_tolerance * max(mass_a, mass_b)
+    if unequal and problem.balanced and not problem.normalize:
+        raise ValueError(
+            f"a has mass {mass_a:.8g} and b has mass {mass_b:.8g}{where}, but balanced transport "
+            "needs equal masses: pass normalize=True to give each mass 1, or set unbalanced"
+        )
+
+
+def _has_weight(problem: Problem, index: Shape) -> list[Array]:
+    return [
+        np.ones(size, bool) if w is None else to_host(problem.part(w, index, 1)) > 0
+        for w, size in ((problem.a, problem.n), (problem.b, problem.m))
+    ]
+
+
+def _refuse_points(problem: Problem, index: Shape) -> NoReturn:
+    where = _where(index)
+    for name, cloud, live in zip(
+        "xy", (problem.x, problem.y), _has_weight(problem, index), strict=True
+    ):
+        points = to_host(problem.part(cloud, index, 2))
+        check_finite(name, points, where)
+        if problem.metric == "cosine" and (zero := live & ~points.any(1)).any():
+            raise ValueError(
+                f"{name}[{zero.argmax()}] is the zero vector{where}, which has no cosine distance: "
+                "drop it, or give it zero weight"
+            )
+    raise ValueError(f"the costs between x and y overflow{where}: scale the points down")
+
+
+def _refuse_forbidden(problem: Problem, index: Shape, cost: Array) -> NoReturn:
+    rows, columns = _has_weight(problem, index)
+    allowed = (cost < math.inf) & rows[:, None] & columns
+    remedy = "make some of those costs finite, or set unbalanced"
+    sides = ("a", "row", rows, problem.rho_a), ("b", "column", columns, problem.rho_b)
+    for axis, (name, line, live, rho) in enumerate(sides):
+        if rho == math.inf and (stuck := live & ~allowed.any(1 - axis)).any():
+            k = stuck.argmax()
+            raise ValueError(
+                f"{name}[{k}] has mass and nowhere to go{_where(index)}, because {line} {k} of cost "
+                f"forbids every partner that has mass: {remedy}"
+            )
+    raise ValueError(
+        f"the forbidden (infinite) pairs of cost leave mass with nowhere to go{_where(index)}, "
+        f"so no plan has the marginals a and b: {remedy}"
+    )
+
+
+def refuse(problem: Problem, summary: Summary) -> NoReturn:
+    index = problem.index(summary.failed_problem)
+    check_problem_weights(problem, index)
+    if problem.y is not None:
+        _refuse_points(problem, index)
+    cost = to_host(problem.part(problem.x, index, 2))
+    remedy = "a cost is a number, or +inf to forbid the pair"
+    refuse_entries("cost", cost, ~(cost > -math.inf), remedy, _where(index))
+    if summary.status == Status.INFEASIBLE:
+        _refuse_forbidden(problem, index, cost)
+    raise ValueError(f"the masses of a and b are out of range{_where(index)}: pass normalize=True")

@@ -1,0 +1,251 @@
+"""The result of a transport call."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import HOST, Array, Origin, Shape, as_floats, export, to_host, unshared
+from fastot.backends import choose_backend
+from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Solution
+from fastot.errors import as_count, check_finite
+from fastot.storage import Stored
+from fastot.transport import inputs
+from fastot.transport.refusals import refuse
+
+_LINEAR_MEMORY = "use apply, average, map, top_k or sample_targets, which take linear memory"
+
+
+class Transport(Stored):
+    """Solved transport problems, with the batch's axes (...) leading every array.
+
+    It holds the potentials. All else is computed on first use, from the arrays that were passed
+    in, so do not change those while you use the result.
+    """
+
+    def __init__(self, problem: Problem, solution: Solution, backend: Backend, origin: Origin):
+        self._problem = problem
+        self._solution = solution
+        self._backend = backend
+        self._origin = origin
+
+    @property
+    def reg(self) -> float:
+        """The `reg` that was used."""
+        return self._problem.reg
+
+    @property
+    def value(self) -> Array:
+        """(...): the minimum, with the entropic and marginal terms."""
+        return export(self._solution.value, self._origin)
+
+    @property
+    def converged(self) -> Array:
+        """(...): whether `marginal_error` reached `tol`."""
+        return export(self._solution.converged, self._origin)
+
+    @property
+    def marginal_error(self) -> Array:
+        """(...): the two marginals' L1 errors, added, over the plan's mass."""
+        return export(self._solution.marginal_error, self._origin)
+
+    @property
+    def n_iter(self) -> Array:
+        """(...): the steps taken."""
+        return export(self._solution.n_iter, self._origin)
+
+    @property
+    def mass(self) -> Array:
+        """(...): the plan's total."""
+        return export(self._solution.mass, self._origin)
+
+    @property
+    def potential_a(self) -> Array:
+        """(..., n), float64: f in ``plan = a⊗b exp((f ⊕ g - cost) / reg)``."""
+        return export(self._solution.f, self._origin)
+
+    @property
+    def potential_b(self) -> Array:
+        """(..., m), float64: g in the same formula."""
+        return export(self._solution.g, self._origin)
+
+    @cached_property
+    def value_linear(self) -> Array:
+        """(...): the transport cost alone, ``<plan, cost>``."""
+        return self._read(PlanOp.TOTAL_COST, ())
+
+    @cached_property
+    def plan(self) -> Array:
+        """(..., n, m): the mass that goes from each source to each target."""
+        return self._read(PlanOp.ENTRIES, (self._problem.n, self._problem.m))
+
+    @cached_property
+    def marginal_a(self) -> Array:
+        """(..., n): the plan's row sums."""
+        return self._read(PlanOp.ROW_MASS, (self._problem.n,))
+
+    @cached_property
+    def marginal_b(self) -> Array:
+        """(..., m): the plan's column sums."""
+        return self._read(PlanOp.ROW_MASS, (self._problem.m,), transposed=True)
+
+    @cached_property
+    def grad_a(self) -> Array:
+        """(..., n): the gradient of `value` in `a`. When balanced, it sums to zero."""
+        return self._read(PlanOp.WEIGHT_GRADIENT, (self._problem.n,))
+
+    @cached_property
+    def grad_b(self) -> Array:
+        """(..., m): the gradient of `value` in `b`. When balanced, it sums to zero."""
+        return self._read(PlanOp.WEIGHT_GRADIENT, (self._problem.m,), transposed=True)
+
+    @cached_property
+    def grad_x(self) -> Array:
+        """(..., n, d): the gradient of `value` in the source points."""
+        self._require_points("grad_x")
+        return self._read(PlanOp.POINT_GRADIENT, (self._problem.n, self._problem.d))
+
+    @cached_property
+    def grad_y(self) -> Array:
+        """(..., m, d): the gradient of `value` in the target points."""
+        self._require_points("grad_y")
+        return self._read(
+            PlanOp.POINT_GRADIENT, (self._problem.m, self._problem.d), transposed=True
+        )
+
+    def apply(self, v: Any) -> Array:
+        """``plan @ v``, without the plan.
+
+        `v` is (m,), or (m, k). In a batch it may also be a vector per problem, with exactly the
+        shape (..., m), or a matrix per problem, (..., m, k).
+        """
+        return self._multiply(PlanOp.APPLY, "v", v)
+
+    def apply_transpose(self, u: Any) -> Array:
+        """``plan.T @ u``, for `u` of shape (n,) or (n, k); batches as in `apply`."""
+        return self._multiply(PlanOp.APPLY, "u", u, transposed=True)
+
+    def average(self, values: Any) -> Array:
+        """Each source's plan-weighted mean of `values` on the targets; shapes as in `apply`.
+
+        It is right even for a row whose mass underflows, and 0 for a row with no allowed target.
+        """
+        return self._multiply(PlanOp.AVERAGE, "values", values)
+
+    def map(self, points: Any = None) -> Array:
+        """(..., p, d): the mean target of each source, or of each of p new `points`."""
+        problem = self._require_points("map")
+        if points is not None:
+            points = inputs.as_cloud("points", points, self._backend)
+            if points.shape[-1] != problem.d:
+                raise ValueError(
+                    f"points has shape {points.shape}, but must be (..., p, {problem.d})"
+                )
+            batch = inputs.broadcast_batches(problem=problem.batch, points=points.shape[:-2])
+            problem = dataclasses.replace(
+                problem, batch=batch, n=points.shape[-2], x=points, a=None, normalize=True
+            )
+        return self._read(PlanOp.AVERAGE, (problem.n, problem.d), values=problem.y, problem=problem)
+
+    def top_k(self, k: int) -> tuple[Array, Array]:
+        """The indices and masses, both (..., n, k), of each row's largest entries, largest first."""
+        problem, k = self._problem, as_count("k", k)
+        if k > problem.m:
+            raise ValueError(f"k is {k}, but there are only {problem.m} targets")
+        shape = (*problem.batch, problem.n, k)
+        indices = self._backend.result("top_k", shape, np.int64, "ask for a smaller k")
+        masses = self._read(PlanOp.TOP_K, (problem.n, k), indices=indices)
+        return export(indices, self._origin), masses
+
+    def sample_targets(self, rng: Any = None) -> Array:
+        """(..., n): a target for each source, drawn from its row; -1 if none is allowed.
+
+        `rng` is a NumPy generator or a seed.
+        """
+        shape = (*self._problem.batch, self._problem.n)
+        draws = self._backend.put(np.random.default_rng(rng).random(shape))
+        indices = self._backend.empty(shape, np.int64)
+        f, g = self._solution[:2]
+        self._run(self._problem, PlanRequest(PlanOp.SAMPLE, False, f, g, draws, 1, None, indices))
+        return export(indices, self._origin)
+
+    def _require_points(self, name: str) -> Problem:
+        if self._problem.y is None:
+            raise AttributeError(
+                f"{name} needs points, and this result has a cost: use solve_sample"
+            )
+        return self._problem
+
+    def _multiply(self, op: PlanOp, name: str, given: Any, transposed: bool = False) -> Array:
+        problem = self._problem
+        rows, size = (problem.m, problem.n) if transposed else (problem.n, problem.m)
+        values = self._backend.put(as_floats(name, given))
+        is_vector = values.shape in ((size,), (*problem.batch, size))
+        matrix = values[..., None] if is_vector else values
+        if matrix.shape[-2:-1] != (size,):
+            raise ValueError(
+                f"{name} has shape {values.shape}, but must be ({size},) or (..., {size}, k)"
+            )
+        batch = inputs.broadcast_batches(problem=problem.batch, **{name: matrix.shape[:-2]})
+        shape = (rows,) if is_vector else (rows, matrix.shape[-1])
+        problem = dataclasses.replace(problem, batch=batch)
+        return self._read(op, shape, transposed, matrix, problem, name=name)
+
+    def _read(
+        self,
+        op: PlanOp,
+        shape: Shape,
+        transposed: bool = False,
+        values: Array | None = None,
+        problem: Problem | None = None,
+        indices: Array | None = None,
+        name: str = "y",
+    ) -> Array:
+        """An operation's result, which has `shape` for each problem."""
+        problem = problem or self._problem
+        remedy = _LINEAR_MEMORY if op == PlanOp.ENTRIES else "ask for it in parts"
+        what = "the plan" if op == PlanOp.ENTRIES else "the result"
+        out = self._backend.result(what, (*problem.batch, *shape), self._problem.dtype, remedy)
+        f = None if op == PlanOp.AVERAGE else self._solution.f
+        width = shape[1] if len(shape) == 2 else 1
+        request = PlanRequest(op, transposed, f, self._solution.g, values, width, out, indices)
+        if out.size:
+            self._run(problem, request, name)
+        return export(out, self._origin)
+
+    def _run(self, problem: Problem, request: PlanRequest, name: str = "") -> None:
+        if 0 not in problem.batch and (summary := self._backend.read_plan(problem, request)).status:
+            if request.values is not None:
+                check_finite(name, to_host(request.values))
+            if problem.x is not self._problem.x:
+                check_finite("points", to_host(problem.x))
+            refuse(problem, summary)
+
+    def __repr__(self) -> str:
+        problem = self._problem
+        value, converged = to_host(self._solution.value), to_host(self._solution.converged)
+        if problem.batch:
+            state = f"batch={problem.batch}, converged={converged.sum()}/{converged.size}"
+        else:
+            state = f"value={value:.6g}, converged={converged}"
+        return f"Transport({state}, size={problem.n}x{problem.m}, reg={problem.reg:.4g})"
+
+    def _state(self) -> dict[str, Any]:
+        problem = {f.name: getattr(self._problem, f.name) for f in dataclasses.fields(Problem)}
+        for name, core_rank in (("x", 2), ("y", 2), ("a", 1), ("b", 1)):
+            if problem[name] is not None:
+                problem[name] = np.ascontiguousarray(to_host(unshared(problem[name], core_rank)))
+        solution = {name: to_host(array) for name, array in self._solution._asdict().items()}
+        return {
+            "problem": problem,
+            "solution": solution,
+            "backend": self._backend.name,
+            "origin": tuple(self._origin),
+        }
+
+    def _restore(self, **state: Any) -> None:
+        self._origin = Origin(*state["origin"])
+        self._backend = choose_backend(state["backend"], HOST)
+        self._problem = Problem(**state["problem"])
+        self._solution = Solution(**state["solution"])

@@ -1,0 +1,168 @@
+"""The public transport calls."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+from fastot.arrays import Array, Origin, common_origin, to_host
+from fastot.backends import choose_backend
+from fastot.backends.interface import Backend, Problem, Solution, Stopping, Summary
+from fastot.errors import ConvergenceWarning, check_finite
+from fastot.transport import inputs
+from fastot.transport.auto_reg import auto_reg
+from fastot.transport.refusals import refuse
+from fastot.transport.result import Transport
+
+Reg = float | Literal["auto"]
+Unbalanced = float | tuple[float, float] | None
+Init = Transport | tuple[Any, Any] | None
+
+
+def solve(
+    cost: Any,
+    a: Any = None,
+    b: Any = None,
+    *,
+    reg: Reg,
+    unbalanced: Unbalanced = None,
+    normalize: bool = False,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    init: Init = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Transport:
+    """Entropic optimal transport between two histograms, or between each pair of a batch.
+
+    Minimises ``<P, C> + reg KL(P | a⊗b) + rho_a KL(P 1 | a) + rho_b KL(P' 1 | b)``.
+
+    Args:
+        cost: (..., n, m). An entry of ``inf`` forbids that pair. Leading axes are a batch, and
+            broadcast with those of the weights.
+        a: (..., n) weights of the rows; uniform with mass 1 if omitted.
+        b: (..., m) weights of the columns, likewise.
+        reg: The blur, in the cost's units; or "auto" for 0.05 of the costs' interquartile range.
+        unbalanced: None holds both marginals. Otherwise rho, or (rho_a, rho_b), in the cost's
+            units; ``inf`` holds that side.
+        normalize: Give each side mass 1, as for counts.
+        tol: The bound on `marginal_error`: by default 1e-4 in float32 and 1e-6 in float64.
+            With 0, exactly `max_iter` steps are run.
+        max_iter: The most steps; 10,000 by default.
+        init: An earlier result, or its two potentials, to start from.
+        backend: "cpu", "cuda" or "numpy"; by default the work runs where the data is.
+        progress: Show a tqdm bar.
+
+    Example:
+        >>> cost = abs(np.arange(4.0)[:, None] - np.arange(4.0))
+        >>> result = fastot.solve(cost, [0.1, 0.2, 0.3, 0.4], [0.4, 0.2, 0.3, 0.1], reg=0.1)
+        >>> print(f"{result.value:.4f} {result.value_linear:.4f}")
+        0.9303 0.9000
+    """
+    origin = common_origin(cost=cost, a=a, b=b)
+    engine = choose_backend(backend, origin)
+    cost = inputs.as_cost(cost, engine)
+    problem = inputs.make_problem("given", cost, None, a, b, reg, unbalanced, normalize, engine)
+    return _solve(problem, engine, origin, tol, max_iter, init, progress)
+
+
+def solve_sample(
+    x: Any,
+    y: Any,
+    a: Any = None,
+    b: Any = None,
+    *,
+    reg: Reg,
+    metric: str = "sqeuclidean",
+    unbalanced: Unbalanced = None,
+    normalize: bool = False,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    init: Init = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Transport:
+    """Entropic optimal transport between two point clouds, or between each pair of a batch.
+
+    Args:
+        x: (..., n, d) source points, or (n,) points on a line.
+        y: (..., m, d) target points, likewise.
+        metric: "sqeuclidean" (the full square), "euclidean", "cityblock" or "cosine".
+
+    The other arguments are those of `solve`.
+
+    Example:
+        >>> result = fastot.solve_sample([0, 1, 2], [0.5, 2.5], [0.2, 0.3, 0.5], [0.6, 0.4], reg=1)
+        >>> print(f"{result.value:.4f}", result.map().round(2).ravel())
+        0.8535 [0.51 0.7  1.98]
+    """
+    origin = common_origin(x=x, y=y, a=a, b=b)
+    engine = choose_backend(backend, origin)
+    x, y = inputs.as_clouds(x, y, metric, engine)
+    problem = inputs.make_problem(metric, x, y, a, b, reg, unbalanced, normalize, engine)
+    return _solve(problem, engine, origin, tol, max_iter, init, progress)
+
+
+def _solve(
+    problem: Problem,
+    backend: Backend,
+    origin: Origin,
+    tol: float | None,
+    max_iter: int | None,
+    init: Init,
+    progress: bool,
+) -> Transport:
+    stopping = inputs.as_stopping(tol, max_iter, problem.dtype)
+    start = None if init is None else _as_start(init, problem, backend)
+    solution = backend.new_solution(problem)
+    if math.isnan(problem.reg):
+        problem.reg = auto_reg(problem, backend)
+    if 0 in problem.batch:
+        summary = Summary()
+    elif progress:
+        summary = _solve_with_bar(problem, backend, stopping, start, solution)
+    else:
+        summary = backend.solve(problem, stopping, start, solution, None)
+    if summary.status:
+        refuse(problem, summary)
+    if summary.missed and stopping.tol > 0:
+        warnings.warn(
+            f"{summary.missed} of {math.prod(problem.batch)} problems missed tol={stopping.tol:g}, "
+            f"with a marginal error of up to {summary.worst_error:.3g}: see `converged`, "
+            "and raise max_iter, reg or tol",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return Transport(problem, solution, backend, origin)
+
+
+def _solve_with_bar(
+    problem: Problem, backend: Backend, stopping: Stopping, start: Array | None, out: Solution
+) -> Summary:
+    from tqdm.auto import tqdm
+
+    count = math.prod(problem.batch)
+    with tqdm(total=count if count > 1 else None, unit="problem" if count > 1 else "step") as bar:
+        summary = backend.solve(
+            problem, stopping, start, out, lambda done: bar.update(done - bar.n)
+        )
+        if not summary.status:
+            bar.update((count if count > 1 else to_host(out.n_iter).item()) - bar.n)
+    return summary
+
+
+def _as_start(init: Init, problem: Problem, backend: Backend) -> Array:
+    """The column potentials: the first step makes the rows' from them."""
+    potentials = init._solution[:2] if isinstance(init, Transport) else init
+    if not isinstance(potentials, (tuple, list)) or len(potentials) != 2:
+        raise TypeError("init must be an earlier Transport, or the pair (potential_a, potential_b)")
+    for name, potential, size in zip(
+        ("init[0]", "init[1]"), potentials, (problem.n, problem.m), strict=True
+    ):
+        start = inputs.as_vector(name, potential, size, backend)
+        if inputs.broadcast_batches(problem=problem.batch, init=start.shape[:-1]) != problem.batch:
+            raise ValueError(
+                f"{name} has shape {start.shape}, but the batch is only {problem.batch}"
+            )
+        if not isinstance(init, Transport):
+            check_finite(name, to_host(start))
+    return start

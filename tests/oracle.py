@@ -1,0 +1,70 @@
+"""Checks a result against the definitions, in float64 and without any of fastot's code."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+
+METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
+
+
+def costs(x, y, metric="sqeuclidean"):
+    x, y = (np.asarray(p, float).reshape(len(p), -1) for p in (x, y))
+    if metric == "cosine":
+        x, y = (p / np.linalg.norm(p, axis=1, keepdims=True) for p in (x, y))
+        return cdist(x, y, "sqeuclidean") / 2
+    return cdist(x, y, metric)
+
+
+@dataclass
+class Audit:
+    plan: np.ndarray
+    marginal_error: float
+    primal: float
+    linear: float
+
+
+def _kl(p, q):
+    kept = p > 0
+    return (p[kept] * (np.log(p[kept]) - np.log(q[kept]))).sum() - p.sum() + q.sum()
+
+
+@np.errstate(all="ignore")
+def audit(f, g, cost, a, b, reg, unbalanced=None):
+    """What the plan of the potentials f and g achieves."""
+    cost, f, g = (np.asarray(v, float) for v in (cost, f, g))
+    a, b = (
+        np.full(size, 1 / size) if w is None else np.asarray(w, float)
+        for w, size in zip((a, b), cost.shape, strict=True)
+    )
+    rhos = np.broadcast_to(np.inf if unbalanced is None else unbalanced, 2)
+    if np.isinf(rhos).all():
+        b = b * a.sum() / b.sum()
+    exponents = (f[:, None] + g - cost) / reg
+    log_plan = np.log(a)[:, None] + np.log(b) + exponents
+    log_mass, plan = logsumexp(log_plan), np.exp(log_plan)
+    linear = (plan * cost)[plan > 0].sum()
+    primal = linear + reg * ((plan * exponents)[plan > 0].sum() - plan.sum() + a.sum() * b.sum())
+    error = 0.0
+    for axis, weights, potential, rho in ((1, a, f, rhos[0]), (0, b, g, rhos[1])):
+        if log_mass > -np.inf:
+            demanded = np.exp(np.log(weights) - potential / rho - log_mass)
+            error += np.abs(np.exp(logsumexp(log_plan, axis) - log_mass) - demanded).sum()
+        if rho < np.inf:
+            primal += rho * _kl(plan.sum(axis), weights)
+    return Audit(plan, error, primal, linear)
+
+
+def audit_result(result, cost, a=None, b=None, unbalanced=None):
+    return audit(result.potential_a, result.potential_b, cost, a, b, result.reg, unbalanced)
+
+
+def finite_differences(function, x, step=1e-6):
+    x = np.array(x, float)
+    slopes = np.empty_like(x)
+    for index in np.ndindex(x.shape):
+        nudge = np.zeros_like(x)
+        nudge[index] = step
+        slopes[index] = (function(x + nudge) - function(x - nudge)) / (2 * step)
+    return slopes

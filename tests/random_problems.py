@@ -1,0 +1,90 @@
+"""Seeded problems that are heavy in what breaks solvers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import fastot
+from oracle import METRICS, audit_result, costs
+
+
+@dataclass
+class Case:
+    arrays: tuple
+    options: dict
+    cost: np.ndarray
+    description: str
+
+    def solve(self, **more):
+        call = fastot.solve_sample if "metric" in self.options else fastot.solve
+        return call(*self.arrays, **self.options, **more)
+
+    def audit(self, result):
+        return audit_result(result, self.cost, *self.arrays[-2:], self.options["unbalanced"])
+
+    @property
+    def tol(self):
+        return 1e-4 if self.arrays[0].dtype == np.float32 else 1e-6
+
+
+def _weights(rng, n, kind):
+    weights = {
+        "uniform": np.ones(n),
+        "random": rng.gamma(2, size=n),
+        "skewed": np.exp(rng.normal(size=n) * 6),
+        "tails": np.exp(-(np.linspace(-1, 1, n) ** 2) * rng.uniform(0, 80)),
+        "sparse": rng.random(n) * (rng.random(n) < 0.5),
+    }[kind]
+    weights[rng.integers(n)] += weights.sum() == 0
+    return weights / weights.sum()
+
+
+def random_case(seed, largest=60):
+    rng = np.random.default_rng(seed)
+    n, m = np.exp(rng.uniform(0, np.log(largest + 1), 2)).astype(int)
+    d = rng.choice([1, 2, 3, 5, 12, 70])
+    shape = rng.choice(["apart", "clusters", "near", "near", "outliers", "lattice", "far"])
+    kind = rng.choice(["uniform", "random", "skewed", "tails", "sparse"])
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) + rng.normal(size=d)
+    a, b = _weights(rng, n, kind), _weights(rng, m, kind)
+    if shape == "clusters":
+        centres = 8 * rng.normal(size=(4, d))
+        x, y = x + centres[rng.integers(4, size=n)], y + centres[rng.integers(4, size=m)]
+    elif shape == "near":
+        y = x + rng.normal(size=x.shape) * 10 ** rng.uniform(-6, -1)
+        b = a * np.exp(rng.normal(size=n) * 10 ** rng.uniform(-7, -1))
+        b /= b.sum()
+    elif shape == "lattice":
+        x, y = np.round(x) + 0.5, np.round(y) + 0.5
+    metric = str(rng.choice(METRICS[:3] if d == 1 else METRICS))
+    scale = np.median(costs(x, y, metric)) + 1e-2
+    if shape == "outliers":
+        for cloud in (x, y):
+            cloud[rng.integers(len(cloud), size=2)] *= 1000
+    elif shape == "far" and metric != "cosine":
+        x, y = x + 1e4, y + 1e4
+    unit = 10 ** rng.uniform(-6, 6) if rng.random() < 0.3 else 1.0
+    scale *= unit ** {"sqeuclidean": 2, "cosine": 0}.get(metric, 1)
+    dtype = rng.choice([np.float32, np.float64])
+    x, y = (x * unit).astype(dtype), (y * unit).astype(dtype)
+    sharpness = 10 ** rng.uniform(-2.5 if shape == "outliers" else -4, 0.5)
+    rho = scale * 10 ** rng.uniform(-2, 4, 2)
+    unbalanced = [None, None, None, rho[0], tuple(rho), (np.inf, rho[1]), (rho[0], np.inf)][
+        rng.integers(7)
+    ]
+    masses = 10 ** rng.uniform(-2, 2, 2) if rng.random() < 0.3 else np.ones(2)
+    a, b = (a * masses[0]).astype(dtype), (b * masses[int(unbalanced is not None)]).astype(dtype)
+    options = {"reg": scale * sharpness, "unbalanced": unbalanced}
+    cost = costs(x, y, metric)
+    description = f"{shape} {kind} {metric} {cost.shape} d={d} {dtype.__name__} {sharpness=:.1e}"
+    if rng.random() < 0.5:
+        return Case((x, y, a, b), {**options, "metric": metric}, cost, description)
+    cost = cost.astype(dtype)
+    if rng.random() < 0.3:
+        # The pairs of the north-west corner plan stay allowed, so that there is a plan.
+        ends_a, ends_b = (np.cumsum(w, dtype=float) / w.sum(dtype=float) for w in (a, b))
+        starts_a, starts_b = np.r_[0, ends_a[:-1]], np.r_[0, ends_b[:-1]]
+        needed = (starts_a[:, None] <= ends_b + 1e-9) & (starts_b <= ends_a[:, None] + 1e-9)
+        cost[(rng.random(cost.shape) < rng.random()) & ~needed] = np.inf
+        description += " forbidden"
+    return Case((cost, a, b), options, cost.astype(float), description + " dense")
