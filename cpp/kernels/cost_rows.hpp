@@ -78,9 +78,6 @@ struct PointRows {
   FASTOT_INLINE void partial(Index j, Index, Vec<Real>* cost) const { whole(j, cost); }
 };
 
-// Sums run over this many coordinates at a time, for the cache and for their rounding.
-constexpr Index kCoordinateRun = 128;
-
 template <class Real, Metric kMetric, int V>
 void build_tile(const CostSource& points, Index first, Index count, Index j, Real* out) {
   const Index d = points.d, stride = padded(points.m);

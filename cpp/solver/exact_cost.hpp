@@ -163,10 +163,13 @@ struct ExactCost {
   }
 };
 
-// How much more than one rounding the fast kernels' costs carry: their sums run over at most 128
-// coordinates, and then over those runs.
+// Kernels sum a cost over this many coordinates at a time, and then over those runs.
+constexpr Index kCoordinateRun = 32;
+
+// The kernels' rounding of an exponent, in units of the last place: two for scaling and shifting
+// it, and the rest for a cost's sum. Equal terms round the same way, so that part grows linearly.
 FASTOT_SHARED double rounding_growth(const ExactCost& cost) {
-  return 1 + sqrt(smaller<double>(cost.d, 128) + cost.d / 128.0) / 8;
+  return 2 + (cost.given() ? 0 : 1 + (smaller(cost.d, kCoordinateRun) + cost.d / kCoordinateRun) / 4.0);
 }
 
 // Cosine costs also carry the rounding of the scaled points, however small they are.

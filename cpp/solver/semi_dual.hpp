@@ -22,6 +22,7 @@ struct Iterate {
   double row_mean, column_mean;
   double error;  // The L1 distance from marginal to target.
   double noise;  // How far rounding may have moved `error`.
+  bool settled;  // No column is far from its own target, however small that is.
 
   FASTOT_SHARED double merit() const { return row_mean + column_mean; }
 
@@ -32,6 +33,7 @@ struct Iterate {
     target = arena.take(padded(m));
     step = arena.take(padded(m));
     row_mean = column_mean = error = noise = 0;
+ settled = false;
   }
 };
 
@@ -126,7 +128,7 @@ struct SemiDual {
     const double limit = 0.1 * reg / rounding;
     double* lost = chosen;
     const auto sums =
-        team.template sum<4>(larger(rows(), columns()), [=] FASTOT_LAMBDA(At at, V* total) {
+        team.template sum<5>(larger(rows(), columns()), [=] FASTOT_LAMBDA(At at, V* total) {
           if (at.first < n) {
             const V size = at(wa.weight) > 0 ? magnitude(at(p.softmin)) : V{};
             V mass = at(wa.weight);
@@ -146,16 +148,21 @@ struct SemiDual {
             const V missing = trusted ? V{} : (target > floor ? at.all(1) : V{});
             at.set(p.marginal, marginal);
             at.set(p.target, target);
-            at.set(p.step, trusted ? stride * (log_target - at.log(marginal)) : V{});
+            const V log_ratio = trusted ? log_target - at.log(marginal) : V{};
+ at.set(p.step, stride * log_ratio);
             at.set(lost, missing);
             total[0] += magnitude(marginal - target);
             total[1] += target * magnitude(g);
             total[2] += magnitude(g) < limit ? V{} : at.all(1);
             total[3] += missing;
+ total[4] += magnitude(log_ratio) < 0.5 ? missing : at.all(1);
           }
         });
     point.error = sums[0];
-    point.noise = rounding * ((sums[1] + geometry.offset()) / reg + 4);
+    point.settled = sums[4] == 0;
+    point.noise = rounding * ((sums[1] + geometry.offset()) / reg + 2);
+    // Unequal masses put a constant into both potentials, which float64 has to carry.
+    if (a.mass != b.mass) point.noise += 0x1p-51 * fabs(log(b.mass / a.mass)) / ((ka + kb) * reg);
     if (sums[2] > 0 && !precise) {
       point.noise = kInfinity;
     } else if (sums[3] > 0) {

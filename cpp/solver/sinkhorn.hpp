@@ -40,9 +40,21 @@ struct Sinkhorn {
     infeasible = false;
     if (warm) begin_stage(0, false);
     if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
-    if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
-    if (refine(kFirstNewtonSteps) || !has_budget()) return;
-    anneal_tightly();
+    if (!accelerate(job.tol, job.max_iter) && has_budget() && !refine(kFirstNewtonSteps) && has_budget()) {
+      anneal_tightly();
+    }
+    settle();
+  }
+
+  // The error cannot see a column whose weight is below the tolerance, so extrapolation may leave
+  // its potential anywhere. A plain step brings every column back to its best response.
+  FASTOT_DRIVER void settle() {
+    if (current.settled || !reached(job.tol)) return;
+    for (int step = 0; step < kPatience && has_budget(); ++step) {
+      move(current.step, 1);
+      attempt(true);
+      if (reached(job.tol)) return;
+    }
   }
 
   // Loose stages, on at most half of the steps that are left.
