@@ -29,22 +29,26 @@ struct Newton {
                arena.take(size), arena.take(size), arena.take(size)};
   }
 
-  // The step from `point`, in units of reg, with damping * diag(target) added to the system.
-  FASTOT_DRIVER const double* direction(const Iterate& point, double damping) {
+  // The step from `point`, in units of reg. Each column is damped by `caution` times its own error
+  // and its share of the whole, which keeps every entry within 1 / caution, whatever its weight.
+  FASTOT_DRIVER const double* direction(const Iterate& point, double caution) {
     Team& team = dual.team;
     const Iterate p = point;
     const Vectors v = vectors;
     const Index size = dual.columns();
     const double coupling = 1 - dual.reg * dual.kappa_a();
-    const double ridge = dual.reg * dual.kappa_b() + damping, floor = column_floor(dual.precise);
+    const double least_damping = dual.precise ? 1e-14 : 1e-6;
+ const double ridge = dual.reg * dual.kappa_b() + larger(caution * p.error, least_damping);
+ const double floor = column_floor(dual.precise);
 
     dual.fold_weights(dual.b, p.g, dual.bias);
     dual.curvature(p, SweepKind::kSquares, nullptr, v.image);
     double alignment = team.template sum<1>(size, [=] FASTOT_LAMBDA(At at, V* total) {
-      const V own = larger(at(p.marginal) - coupling * at(v.image), V{}) + ridge * at(p.target);
-      const V inverse = at(p.target) > floor ? 1 / own : V{};
       const V gradient = at(p.target) - at(p.marginal);
-      at.set(v.diagonal, at(p.marginal) + ridge * at(p.target));
+      const V damping = ridge * at(p.target) + caution * magnitude(gradient);
+      const V own = larger(at(p.marginal) - coupling * at(v.image), V{}) + damping;
+      const V inverse = at(p.target) > floor ? 1 / own : V{};
+      at.set(v.diagonal, at(p.marginal) + damping);
       at.set(v.preconditioner, inverse);
       at.set(v.direction, V{});
       at.set(v.residual, gradient);
@@ -76,6 +80,10 @@ struct Newton {
         at.set(v.search, at(v.preconditioner) * at(v.residual) + carry * at(v.search));
       });
     }
+    // An inexact solve can break that bound where there is too little weight for it to notice.
+    team.each(size, [=] FASTOT_LAMBDA(At at) {
+      at.set(v.direction, smaller(larger(at(v.direction), at.all(-1 / caution)), at.all(1 / caution)));
+    });
     return v.direction;
   }
 };

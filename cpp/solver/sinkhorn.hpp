@@ -40,21 +40,19 @@ struct Sinkhorn {
     infeasible = false;
     if (warm) begin_stage(0, false);
     if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
-    if (!accelerate(job.tol, job.max_iter) && has_budget() && !refine(kFirstNewtonSteps) && has_budget()) {
-      anneal_tightly();
+    converge();
+    // The error cannot see a column whose weight is below the tolerance, so extrapolation may
+    // leave its potential anywhere. A plain step brings every column to its best response.
+    if (!current.settled && reached(job.tol) && has_budget()) {
+      step_plainly();
+      converge();
     }
-    settle();
   }
 
-  // The error cannot see a column whose weight is below the tolerance, so extrapolation may leave
-  // its potential anywhere. A plain step brings every column back to its best response.
-  FASTOT_DRIVER void settle() {
-    if (current.settled || !reached(job.tol)) return;
-    for (int step = 0; step < kPatience && has_budget(); ++step) {
-      move(current.step, 1);
-      attempt(true);
-      if (reached(job.tol)) return;
-    }
+  FASTOT_DRIVER void converge() {
+    if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
+    if (refine(kFirstNewtonSteps) || !has_budget()) return;
+    anneal_tightly();
   }
 
   // Loose stages, on at most half of the steps that are left.
@@ -110,12 +108,9 @@ struct Sinkhorn {
     for (int step = 0; step < most_steps && !reached(job.tol); ++step) {
       if (!has_budget(spare) || (dual.precise && current.error < current.noise / 4)) return false;
       // Newton's model is poor for a column far from its target, which a plain step cures.
-      move(current.step, 1);
-      attempt(true);
+      step_plainly();
       if (reached(job.tol) || !has_budget(spare)) continue;
-      const double least_damping = dual.precise ? 1e-14 : 1e-6;
-      const double* direction =
-          newton.direction(current, larger(caution * current.error, least_damping));
+      const double* direction = newton.direction(current, caution);
       double length = 1;
       for (; length > 1e-6 && has_budget(spare); length /= 4) {
         move(direction, length * dual.reg);
@@ -125,6 +120,11 @@ struct Sinkhorn {
       caution = length == 1 ? larger(caution / 4, 1e-14) : smaller(caution / length, 1.0);
     }
     return reached(job.tol);
+  }
+
+  FASTOT_DRIVER void step_plainly() {
+    move(current.step, 1);
+    attempt(true);
   }
 
   FASTOT_DRIVER bool reached(double tol) const { return meets(current.error, current.noise, tol); }
