@@ -169,7 +169,8 @@ constexpr Index kCoordinateRun = 32;
 // The kernels' rounding of an exponent, in units of the last place: two for scaling and shifting
 // it, and the rest for a cost's sum. Equal terms round the same way, so that part grows linearly.
 FASTOT_SHARED double rounding_growth(const ExactCost& cost) {
-  return 2 + (cost.given() ? 0 : 1 + (smaller(cost.d, kCoordinateRun) + cost.d / kCoordinateRun) / 4.0);
+  return 2 +
+         (cost.given() ? 0 : 1 + (smaller(cost.d, kCoordinateRun) + cost.d / kCoordinateRun) / 4.0);
 }
 
 // Cosine costs also carry the rounding of the scaled points, however small they are.

@@ -38,8 +38,8 @@ struct Newton {
     const Index size = dual.columns();
     const double coupling = 1 - dual.reg * dual.kappa_a();
     const double least_damping = dual.precise ? 1e-14 : 1e-6;
- const double ridge = dual.reg * dual.kappa_b() + larger(caution * p.error, least_damping);
- const double floor = column_floor(dual.precise);
+    const double ridge = dual.reg * dual.kappa_b() + larger(caution * p.error, least_damping);
+    const double floor = column_floor(dual.precise);
 
     dual.fold_weights(dual.b, p.g, dual.bias);
     dual.curvature(p, SweepKind::kSquares, nullptr, v.image);
@@ -82,7 +82,8 @@ struct Newton {
     }
     // An inexact solve can break that bound where there is too little weight for it to notice.
     team.each(size, [=] FASTOT_LAMBDA(At at) {
-      at.set(v.direction, smaller(larger(at(v.direction), at.all(-1 / caution)), at.all(1 / caution)));
+      at.set(v.direction,
+             smaller(larger(at(v.direction), at.all(-1 / caution)), at.all(1 / caution)));
     });
     return v.direction;
   }

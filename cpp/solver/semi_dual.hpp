@@ -33,7 +33,7 @@ struct Iterate {
     target = arena.take(padded(m));
     step = arena.take(padded(m));
     row_mean = column_mean = error = noise = 0;
- settled = false;
+    settled = false;
   }
 };
 
@@ -149,13 +149,13 @@ struct SemiDual {
             at.set(p.marginal, marginal);
             at.set(p.target, target);
             const V log_ratio = trusted ? log_target - at.log(marginal) : V{};
- at.set(p.step, stride * log_ratio);
+            at.set(p.step, stride * log_ratio);
             at.set(lost, missing);
             total[0] += magnitude(marginal - target);
             total[1] += target * magnitude(g);
             total[2] += magnitude(g) < limit ? V{} : at.all(1);
             total[3] += missing;
- total[4] += magnitude(log_ratio) < 0.5 ? missing : at.all(1);
+            total[4] += magnitude(log_ratio) < 0.5 ? missing : at.all(1);
           }
         });
     point.error = sums[0];

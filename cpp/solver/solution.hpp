@@ -134,7 +134,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
 
     const double value = a.mass * (saturated(row_mean - shift, ka) - reg) +
                          b.mass * saturated(p.column_mean + shift, kb);
-    
+
     const bool converged = meets(p.error, p.noise, job.tol);
     const Verdict verdict{Status::kOk, converged, converged ? p.error : p.error + p.noise};
     store(problem, value, a.mass * exp(-ka * (row_mean - shift)), verdict);

@@ -1,0 +1,209 @@
+"""Mixture fits from one start. An answer's error is how far it scores from a plain NumPy fit."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import workloads
+from contest import Contest, Entry, finished, place
+
+Mixture = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+REG, WEIGHT_TRANSPORT = 0.1, 0.1
+
+
+def start(x: np.ndarray, k: int, rng: np.random.Generator) -> Mixture:
+    x = x[:100_000].astype(float)
+    return (
+        np.full(k, 1 / k),
+        x[rng.choice(len(x), k, replace=False)],
+        np.tile(np.cov(x.T), (k, 1, 1)),
+    )
+
+
+def _host(array: Any) -> np.ndarray:
+    return np.array(array.get() if hasattr(array, "get") else array, float)
+
+
+def _terms(x: np.ndarray, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+    """The log-density (n,) and the responsibilities (K, n)."""
+    terms = []
+    for weight, mean, covariance in zip(*map(_host, mixture), strict=True):
+        root = np.linalg.cholesky(covariance)
+        z = (x - mean) @ np.linalg.inv(root).T
+        scale = np.log(np.diag(root) * np.sqrt(2 * np.pi)).sum()
+        terms.append(np.log(weight) - scale - np.einsum("ij,ij->i", z, z) / 2)
+    peak = np.max(terms, 0)
+    shares = np.exp(terms - peak)
+    return peak + np.log(shares.sum(0)), shares / shares.sum(0)
+
+
+class EmTask(NamedTuple):
+    x: np.ndarray
+    start: Mixture
+    steps: int
+    gpu: bool
+
+    def error(self, fitted: Mixture) -> float:
+        x, mixture = self.x.astype(float), self.start
+        for _ in range(self.steps):
+            shares = _terms(x, mixture)[1]
+            means = shares @ x / shares.sum(1)[:, None]
+            covariances = [
+                (r * (x - m).T) @ (x - m) / r.sum() for r, m in zip(shares, means, strict=True)
+            ]
+            mixture = shares.mean(1), means, np.array(covariances)
+        scored = x[:200_000]
+        return abs(_terms(scored, fitted)[0].mean() - _terms(scored, mixture)[0].mean())
+
+
+def _parts(gmm: Any) -> Mixture:
+    return gmm.weights, gmm.means, gmm.covariances
+
+
+def fastot_em(task: EmTask) -> Entry:
+    import fastot
+
+    x, init = place(task.x, task.gpu), fastot.GaussianMixture(*task.start)
+    return Entry(
+        lambda: finished(fastot.fit_gmm(x, init, tol=0, max_iter=task.steps), task.gpu),
+        lambda fit: task.error(_parts(fit.gmm)),
+    )
+
+
+def sklearn_em(task: EmTask) -> Entry:
+    from sklearn.mixture import GaussianMixture
+
+    warnings.simplefilter("ignore")
+    weights, means, covariances = task.start
+    model = GaussianMixture(
+        len(weights),
+        tol=0,
+        max_iter=task.steps,
+        init_params="random_from_data",
+        weights_init=weights,
+        means_init=means.astype(task.x.dtype),
+        precisions_init=np.linalg.inv(covariances).astype(task.x.dtype),
+    )
+    return Entry(
+        lambda: model.fit(task.x), lambda m: task.error((m.weights_, m.means_, m.covariances_))
+    )
+
+
+def em(n: int, steps: int, gpu: bool = False) -> Any:
+    def make(seed: int, scale: float) -> EmTask:
+        rng = np.random.default_rng(seed)
+        x = workloads.blobs(rng, round(n * scale), 16).astype(np.float32)
+        return EmTask(x, start(x, 32, rng), steps, gpu)
+
+    return make
+
+
+class PairTask(NamedTuple):
+    clouds: list[np.ndarray]
+    starts: list[Mixture]
+    em_steps: int
+
+    def fit(self, backend: str | None = None) -> Any:
+        import fastot
+
+        init = [fastot.GaussianMixture(*mixture) for mixture in self.starts]
+        options = {"reg": REG, "weight_transport": WEIGHT_TRANSPORT, "m_steps": 20, "tol": 0}
+        return fastot.fit_gmm_pair(
+            *self.clouds, init, method="adam", max_iter=self.em_steps, backend=backend, **options
+        )
+
+    def objective(self, fitted: list[Mixture]) -> float:
+        import ot
+
+        (a, m0, c0), (b, m1, c1) = (map(_host, mixture) for mixture in fitted)
+        a, b, cost = a / a.sum(), b / b.sum(), ot.gmm.dist_bures_squared(m0, m1, c0, c1)
+        plan = ot.sinkhorn(
+            a, b, cost, REG, method="sinkhorn_log", numItermax=100_000, stopThr=1e-10
+        )
+        value = (plan * (cost + REG * np.log(plan / np.outer(a, b) + 1e-300))).sum()
+        likelihoods = (_terms(x, m)[0].mean() for x, m in zip(self.clouds, fitted, strict=True))
+        return sum(likelihoods) - WEIGHT_TRANSPORT * value
+
+    def error(self, fitted: list[Mixture]) -> float:
+        plain = self.fit("numpy")
+        return abs(
+            self.objective(fitted) - self.objective([_parts(plain.gmm0), _parts(plain.gmm1)])
+        )
+
+
+def fastot_pair(task: PairTask) -> Entry:
+    return Entry(task.fit, lambda fit: task.error([_parts(fit.gmm0), _parts(fit.gmm1)]))
+
+
+def ott_pair(task: PairTask) -> Entry:
+    import jax
+    from ott.tools.gaussian_mixture import fit_gmm_pair, gaussian_mixture, gaussian_mixture_pair
+
+    build = gaussian_mixture.GaussianMixture.from_mean_cov_component_weights
+    starts = [build(*jax.device_put((m, c, w))) for w, m, c in task.starts]
+    pair = gaussian_mixture_pair.GaussianMixturePair(*starts, epsilon=REG, tau=1.0)
+    fit = fit_gmm_pair.get_fit_model_em_fn(weight_transport=WEIGHT_TRANSPORT)
+    clouds = jax.device_put(task.clouds)
+    return Entry(
+        lambda: jax.block_until_ready(fit(pair, *clouds, None, None, task.em_steps, 20))[0],
+        lambda p: task.error(
+            [(g.component_weights, g.loc, g.covariance) for g in (p.gmm0, p.gmm1)]
+        ),
+    )
+
+
+def pair(n: int, d: int, k: int, em_steps: int, target_ratio: float) -> Contest:
+    def make(seed: int, scale: float) -> PairTask:
+        rng = np.random.default_rng(seed)
+        clouds = [workloads.blobs(rng, round(n * scale), d).astype(np.float32) for _ in range(2)]
+        return PairTask(clouds, [start(x, k, rng) for x in clouds], em_steps)
+
+    # With fewer threads than this OTT's fit can deadlock.
+    return Contest(
+        make,
+        {"fastot": fastot_pair, "OTT": ott_pair},
+        1e-2,
+        target_ratio,
+        environment={"NPROC": "8"},
+    )
+
+
+def w2_inputs(seed: int, scale: float) -> list[np.ndarray]:
+    rng, count = np.random.default_rng(seed), round(100 * scale)
+    factors = rng.normal(size=(2, count, 16, 32))
+    return [*rng.normal(size=(2, count, 16)), *(factors @ factors.mT / 32)]
+
+
+def _w2_error(inputs: list[np.ndarray], squares: np.ndarray) -> float:
+    m0, m1, c0, c1 = inputs
+    overlaps = np.sqrt(np.linalg.eigvals(c0[:, None] @ c1).real).sum(-1)
+    traces = np.einsum("kii->k", c0)[:, None] + np.einsum("kii->k", c1)
+    return np.abs(squares / (workloads.sqdist(m0, m1) + traces - 2 * overlaps) - 1).max()
+
+
+def fastot_w2(inputs: list[np.ndarray]) -> Entry:
+    import fastot
+
+    m0, m1, c0, c1 = inputs
+    return Entry(
+        lambda: fastot.gaussian_w2_squared(m0[:, None], c0[:, None], m1, c1),
+        lambda squares: _w2_error(inputs, squares),
+    )
+
+
+def pot_w2(inputs: list[np.ndarray]) -> Entry:
+    import ot
+
+    return Entry(
+        lambda: ot.gaussian.bures_wasserstein_distance(*inputs), lambda d: _w2_error(inputs, d**2)
+    )
+
+
+CPU = {
+    "em": Contest(em(200_000, 5), {"fastot": fastot_em, "scikit-learn": sklearn_em}, 1e-3, 20),
+    "w2": Contest(w2_inputs, {"fastot": fastot_w2, "POT": pot_w2}, 1e-9, 15),
+    "pair_small": pair(10_000, 2, 3, 30, target_ratio=15),
+    "pair_large": pair(100_000, 8, 16, 1, target_ratio=100),
+}

@@ -1,0 +1,71 @@
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fastot
+
+ROOT = Path(__file__).parent.parent
+CALLS = (
+    "solve",
+    "solve_sample",
+    "fit_gmm",
+    "fit_gmm_pair",
+    "solve_gmm",
+    "gaussian_w2_squared",
+    "gaussian_map",
+)
+
+
+@pytest.fixture(params=["cpu", "numpy"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def api(backend):
+    """The public calls, on each backend in turn."""
+    calls = {name: functools.partial(getattr(fastot, name), backend=backend) for name in CALLS}
+    return SimpleNamespace(backend=backend, **calls)
+
+
+@pytest.fixture
+def native(api):
+    """The same on the compiled backends, for sizes that the reference is not meant for."""
+    if api.backend == "numpy":
+        pytest.skip("a test of the kernels")
+    return api
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def run_python():
+    """Runs a program in a new interpreter, and returns what it printed."""
+
+    def run(program, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", "import numpy as np\n" + textwrap.dedent(program)],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return (done.stdout + done.stderr).strip()
+
+    return run

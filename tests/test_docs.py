@@ -1,0 +1,33 @@
+"""The examples in the docstrings, the README and examples/ run."""
+
+import doctest
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+import fastot
+from conftest import ROOT
+
+
+@pytest.mark.parametrize("name", [n for n in fastot.__all__ if ">>>" in getattr(fastot, n).__doc__])
+def test_docstrings(name):
+    text = getattr(fastot, name).__doc__
+    test = doctest.DocTestParser().get_doctest(text, {"np": np, "fastot": fastot}, name, None, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_readme():
+    scope = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S):
+        exec(code, scope)
+    assert scope["result"].converged
+
+
+def test_the_demo_gives_one_photograph_the_colours_of_the_other(tmp_path, capsys):
+    demo = runpy.run_path(ROOT / "examples/colour_transfer.py")
+    recoloured, target = demo["main"](tmp_path / "picture.png", stride=6)
+    assert re.search(r"Sinkhorn.*: 0\.\d+.*\n.*mixtures.*: 0\.\d+", capsys.readouterr().out, re.S)
+    assert np.abs(recoloured.mean((0, 1)) - target.mean((0, 1))).max() < 0.03
+    assert (tmp_path / "picture.png").stat().st_size > 1000

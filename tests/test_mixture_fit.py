@@ -1,0 +1,128 @@
+"""fit_gmm."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastot
+from fastot import GaussianMixture
+
+
+def clusters(rng, n, d, k=3):
+    return rng.normal(size=(n, d)) + 5 * rng.normal(size=(k, d))[rng.integers(k, size=n)]
+
+
+@pytest.mark.filterwarnings("ignore:Best performing")
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(50, 1, 2), (500, 2, 3), (777, 9, 4), (1000, 16, 5), (900, 23, 2)]
+)
+def test_plain_steps_are_those_of_scikit_learn(api, rng, n, d, k):
+    mixture = pytest.importorskip("sklearn.mixture")
+    x, weights, identities = clusters(rng, n, d), np.full(k, 1 / k), np.tile(np.eye(d), (k, 1, 1))
+    fit = api.fit_gmm(x, GaussianMixture(weights, x[:k], 20 * identities), tol=0, max_iter=3)
+    start = {"weights_init": weights, "means_init": x[:k], "precisions_init": identities / 20}
+    peer = mixture.GaussianMixture(k, tol=0, max_iter=3, reg_covar=0, **start).fit(x)
+    assert_allclose(fit.gmm.weights, peer.weights_, rtol=1e-9)
+    assert_allclose(fit.gmm.means, peer.means_, atol=1e-9)
+    assert_allclose(fit.gmm.covariances, peer.covariances_, atol=1e-9)
+    assert fit.log_likelihood == pytest.approx(peer.score(x))
+    assert fit.n_iter == len(fit.history) == 3
+
+
+def test_a_default_fit_finds_the_clusters_and_never_falls(api, rng):
+    truth = GaussianMixture([0.2, 0.3, 0.5], [[0, 0], [6, 0], [0, 7]], [[1, 2], [1, 1], [3, 0.5]])
+    x = truth.sample(3000, rng)
+    fit = api.fit_gmm(x, 3, rng=0)
+    assert fit.converged and (np.diff(fit.history) >= -1e-12).all()
+    assert fit.log_likelihood == pytest.approx(fit.gmm.log_prob(x).mean())
+    assert fit.log_likelihood > truth.log_prob(x).mean()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_does_not_stop_early(api, seed):
+    x = np.random.default_rng(seed).normal(size=(2000, 1)) + 2.0 * (np.arange(2000) < 400)[:, None]
+    fit = api.fit_gmm(x, 2, rng=seed)
+    later = fastot.fit_gmm(x, fit.gmm, tol=0, max_iter=2000)
+    assert later.log_likelihood - fit.log_likelihood < 1e-6
+    assert fit.n_iter < 300
+
+
+def test_integer_weights_are_repeated_points(api, rng):
+    x, counts = clusters(rng, 200, 2), rng.integers(4, size=200)
+    weighted, repeated = (
+        api.fit_gmm(x, 3, sample_weight=counts, rng=1),
+        api.fit_gmm(x.repeat(counts, 0), 3, rng=1),
+    )
+    assert weighted.log_likelihood == pytest.approx(repeated.log_likelihood, abs=1e-9)
+    assert_allclose(weighted.gmm.means, repeated.gmm.means, atol=1e-6)
+
+
+def test_far_from_the_origin_and_in_small_units(api, rng):
+    noise = rng.normal(size=(200, 1))
+    assert api.fit_gmm(np.float32(1e4 + noise), 1).gmm.covariances.item() == pytest.approx(
+        0.92385, abs=1e-5
+    )
+    assert api.fit_gmm(1e-5 * noise, 1).gmm.covariances.item() == pytest.approx(
+        1e-10 * noise.var(), abs=0, rel=1e-9
+    )
+
+
+def test_each_column_may_have_its_own_units(api, rng):
+    x, units = clusters(rng, 400, 3), np.array([1e-9, 1, 1e9])
+    plain, scaled = api.fit_gmm(x, 3, rng=0), api.fit_gmm(x * units, 3, rng=0)
+    assert_allclose(scaled.gmm.means / units, plain.gmm.means, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.outer(np.arange(50.0), [1e5, 2e5, 3e5]),
+        np.c_[np.arange(50.0), np.full(50, 3.3), np.zeros(50)],
+        np.repeat([[1.0, 2], [3, 5]], 20, axis=0),
+        np.ones((10, 2)),
+        np.eye(2, 7),
+    ],
+)
+def test_collapse_gives_a_finite_fit(api, dtype, x):
+    fit = api.fit_gmm(x.astype(dtype), 2, rng=0)
+    assert np.isfinite(fit.gmm.log_prob(x)).all() and fit.converged
+
+
+def test_the_floor_can_be_set(api):
+    x = np.repeat([0.0, 1.3489795], 20)
+    assert_allclose(api.fit_gmm(x, 2, covariance_floor=0.01, rng=0).gmm.covariances, 0.01)
+
+
+def test_more_starts_keep_the_best(rng):
+    x = clusters(rng, 500, 2, k=9)
+    draws = np.random.default_rng(3)
+    singles = [fastot.fit_gmm(x, 4, rng=draws).log_likelihood for _ in range(4)]
+    assert fastot.fit_gmm(x, 4, n_init=4, rng=3).log_likelihood == max(singles)
+
+
+def test_a_miss_is_warned_of(rng):
+    with pytest.warns(fastot.ConvergenceWarning, match="in 5 steps"):
+        fit = fastot.fit_gmm(rng.normal(size=(500, 2)), 4, max_iter=5, rng=0)
+    assert not fit.converged and fit.n_iter == 5
+
+
+@pytest.mark.parametrize(
+    ("x", "init", "options", "message"),
+    [
+        (np.eye(3), 4, {}, "4 components, more than the 3 points"),
+        (np.eye(3), 2, {"sample_weight": [1, 0, 0]}, "more than the 1 points"),
+        (np.eye(3), 0, {}, "init must be"),
+        (np.eye(3), GaussianMixture([1], [0], [1]), {}, "init has dimension 1"),
+        (np.eye(3), 1, {"sample_weight": [1, -1, 1]}, r"sample_weight\[1\] is -1"),
+        (np.eye(3), 1, {"sample_weight": [1, 1]}, "sample_weight has shape"),
+        (np.eye(3), 1, {"covariance": "round"}, "covariance must be"),
+        (np.ones((0, 2)), 1, {}, "x has no points"),
+        (np.ones((2, 2, 2)), 1, {}, r"must be \(n, d\)"),
+        ([[1, 2], [np.nan, 3]], 1, {}, r"x\[1, 0\] is NaN"),
+        ([1, 2, np.inf], 1, {"sample_weight": [1, 1, 0]}, r"x\[2, 0\] is inf"),
+        ([1e200, 2e200], 1, {}, "rescale"),
+    ],
+)
+def test_refusals(api, x, init, options, message):
+    with pytest.raises(ValueError, match=message):
+        api.fit_gmm(x, init, **options)

@@ -1,0 +1,186 @@
+"""fastot is a good guest in its process."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fastot
+from conftest import ROOT
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PEAK = """
+def peak_megabytes():
+    return int(next(l for l in open("/proc/self/status") if "VmHWM" in l).split()[1]) / 1024
+import fastot
+rng = np.random.default_rng(0)
+"""
+
+
+def test_import_and_use_are_silent_and_change_nothing(run_python):
+    program = """
+        import sys
+        state = np.random.get_state()[1].copy(), np.geterr()
+        import fastot
+        x = np.random.default_rng(0).normal(size=(500, 2))
+        fastot.solve_sample(x, x + 1, reg="auto").map()
+        fastot.fit_gmm(x, 1)
+        assert not {"torch", "jax", "cupy", "scipy", "tqdm", "fastot._cuda"} & set(sys.modules)
+        assert (np.random.get_state()[1] == state[0]).all() and np.geterr() == state[1]
+        assert np.float32(1e-30) * np.float32(1e-10) > 0
+    """
+    assert run_python(program) == ""
+
+
+def test_a_forked_pool_works_after_the_parent_used_threads(run_python):
+    program = """
+        import multiprocessing, warnings, fastot
+        warnings.simplefilter("ignore", DeprecationWarning)
+        def value(_):
+            x = np.random.default_rng(0).normal(size=(800, 2))
+            return fastot.solve_sample(x, x + 1, reg=0.5).value
+        first = value(0)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map_async(value, range(2)).get(60) == [first, value(0)])
+    """
+    assert run_python(program, OMP_NUM_THREADS="2") == "True"
+
+
+def test_calls_from_several_threads_are_right(native, rng):
+    clouds = rng.normal(size=(8, 2, 200, 2))
+
+    def value(pair):
+        return native.solve_sample(*pair, reg=0.2).value
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(value, clouds)) == pytest.approx([value(pair) for pair in clouds])
+
+
+def test_other_threads_run_during_a_call(rng):
+    x = rng.normal(size=(3000, 2))
+    options = {"reg": 1, "tol": 0, "max_iter": 100}
+    long_call = threading.Thread(target=fastot.solve_sample, args=(x, x), kwargs=options)
+    long_call.start()
+    short_calls = 0
+    while long_call.is_alive():
+        short_calls += fastot.solve([[1.0]], reg=1).converged
+    assert short_calls > 200
+
+
+@linux_only
+@pytest.mark.parametrize("limit", ["environment", "threadpoolctl"])
+def test_thread_limits_are_obeyed(run_python, limit):
+    program = f"""
+        import os, threadpoolctl, fastot
+        x = np.random.default_rng(0).normal(size=(2000, 2))
+        before = len(os.listdir("/proc/self/task"))
+        with threadpoolctl.threadpool_limits(1 if {limit!r} == "threadpoolctl" else None):
+            fastot.solve_sample(x, x + 1, reg=1).map()
+            fastot.solve(np.ones((500, 20, 20)), reg=1)
+            fastot.fit_gmm(np.tile(x, (20, 1)), 1)
+            fastot.show_config()
+        assert len(os.listdir("/proc/self/task")) == before
+    """
+    assert "threads: 1\n" in run_python(
+        program, OMP_NUM_THREADS="1" if limit == "environment" else "4"
+    )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "fastot.solve_sample(big, big, reg=1, tol=0, max_iter=10**9)",
+        "fastot.solve(rng.random((50, 8, 8)), reg=1, tol=0, max_iter=10**12)",
+        "fastot.solve_sample(big[:4000], big[:4000], reg=9, tol=1).map(np.tile(big, (20, 1)))",
+        "fastot.fit_gmm(big, 3, tol=0, max_iter=10**9)",
+    ],
+)
+def test_ctrl_c_ends_a_long_call(run_python, call):
+    # Left alone, each call would outlast the test's time limit or print nothing.
+    program = f"""
+        import os, signal, threading, fastot
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        rng = np.random.default_rng(0)
+        big = rng.normal(size=(300_000, 3))
+        threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            {call}
+        except KeyboardInterrupt:
+            print(fastot.solve([[2.0]], reg=1).value)
+    """
+    assert run_python(program) == "2.0"
+
+
+def test_progress_is_shown_on_request(api, rng, capsys):
+    api.solve(rng.random((7, 5, 5)), reg=1, progress=True)
+    assert "7/7" in capsys.readouterr().err
+    result = api.solve(rng.random((5, 5)), reg=1, progress=True)
+    assert f"{result.n_iter}step" in capsys.readouterr().err
+
+
+@linux_only
+def test_clouds_take_linear_memory(run_python):
+    program = """
+x, y = np.float32(rng.normal(size=(2, 15_000, 2)))
+result = fastot.solve_sample(x, y, reg="auto")
+result.top_k(3), result.map(), result.grad_y, result.value_linear, result.sample_targets(0)
+print(peak_megabytes())
+"""
+    assert float(run_python(PEAK + program)) < 100
+
+
+@linux_only
+def test_a_shared_cost_is_not_copied_for_each_problem(run_python):
+    program = """
+cost = np.broadcast_to(rng.integers(9, size=(200, 200)), (1000, 200, 200))
+assert fastot.solve(cost, rng.dirichlet(np.ones(200), 1000), reg=5).converged.all()
+print(peak_megabytes())
+"""
+    assert float(run_python(PEAK + program)) < 100
+
+
+@linux_only
+def test_em_keeps_no_table_of_responsibilities(run_python):
+    program = """
+fastot.fit_gmm(np.float32(rng.normal(size=(500_000, 2))), 100, tol=0, max_iter=2)
+print(peak_megabytes())
+"""
+    assert float(run_python(PEAK + program)) < 120
+
+
+def test_offsets_beyond_32_bits(tmp_path):
+    # A sparse file, of which only four rows are ever touched.
+    storage = np.memmap(tmp_path / "cost", np.float32, "w+", shape=(2, 2, 2**31 + 8))
+    storage[:, :, :2] = [1 - np.eye(2), 3 - 3 * np.eye(2)]
+    result = fastot.solve(storage[:, :, :2], reg=1)
+    assert result.value_linear == pytest.approx([1 / (1 + np.e), 3 / (1 + np.e**3)], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "isa", [isa for isa in fastot._cpu.supported_isas if isa != fastot._cpu.isa]
+)
+def test_the_other_instruction_sets(run_python, isa):
+    files = [
+        str(path)
+        for kind in ("transport", "mixture")
+        for path in ROOT.glob(f"tests/test_{kind}_*.py")
+    ]
+    program = f"""
+        import sys, pytest, fastot
+        assert fastot._cpu.isa == {isa!r}
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "cpu", *{files!r}]))
+    """
+    assert " passed" in run_python(program, FASTOT_ISA=isa)
+
+
+def test_an_instruction_set_that_is_not_there(run_python):
+    program = """
+        try:
+            import fastot
+        except ImportError as error:
+            print(error)
+    """
+    assert "this processor runs" in run_python(program, FASTOT_ISA="mmx")

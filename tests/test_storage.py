@@ -1,0 +1,60 @@
+"""Results pickle, and the pickles of every released format open."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastot
+from conftest import ROOT
+
+
+def make_results(backend=None):
+    x = np.sin(np.arange(80.0)).reshape(40, 2) + np.arange(40)[:, None] % 2 * 4
+    start = fastot.GaussianMixture([0.5, 0.5], [[0, 0], [4, 4]], np.ones((2, 2)))
+    pair = {"reg": 1, "method": "adam", "weight_transport": 0.1, "tol": 0, "max_iter": 2}
+    return {
+        "dense": fastot.solve(
+            np.broadcast_to(x[:6], (3, 6, 2)), reg=1, unbalanced=2, backend=backend
+        ),
+        "clouds": fastot.solve_sample(np.float32(x), np.float32(x[:9]), reg=1, backend=backend),
+        "start": start,
+        "fit": fastot.fit_gmm(x, start, tol=0, max_iter=3, backend=backend),
+        "pair": fastot.fit_gmm_pair(x, x + 1, start, backend=backend, **pair),
+    }
+
+
+def readings(results):
+    dense, clouds, start, fit, pair = results.values()
+    return [
+        *(dense.value, dense.plan, clouds.grad_x, clouds.map([[1, 2]]), clouds.converged),
+        *(start.covariances, fit.gmm.log_prob([1, 2]), fit.history, fit.n_iter),
+        *(pair.objective, pair.history, pair.transport.plan, pair.transport.map([1, 2])),
+    ]
+
+
+def check_same(found, expected, within):
+    for one, other in zip(readings(found), readings(expected), strict=True):
+        assert_allclose(one, other, atol=within, rtol=1e-6)
+
+
+def test_results_pickle(backend):
+    results = make_results(backend)
+    check_same(pickle.loads(pickle.dumps(results)), results, 1e-9)
+
+
+def test_format_1_opens():
+    check_same(
+        pickle.loads((ROOT / "tests/data/format_1.pickle").read_bytes()), make_results(), 1e-3
+    )
+
+
+def test_pickles_name_no_inner_module():
+    assert b"fastot." not in pickle.dumps(make_results())
+
+
+def test_a_newer_format_is_refused():
+    gmm = make_results()["start"]
+    with pytest.raises(ValueError, match="upgrade fastot"):
+        gmm.__setstate__({**gmm.__getstate__(), "format": 99})
