@@ -18,8 +18,10 @@ struct CostSource {
 template <class Real, class Stored>
 struct MatrixRows {
   const Stored* row[kRows];
+  Index ahead;  // To the same column of the next rows.
 
-  FASTOT_INLINE MatrixRows(const CostSource& source, Index first) {
+  FASTOT_INLINE MatrixRows(const CostSource& source, Index first)
+      : ahead(kRows * source.row_stride) {
     for (int r = 0; r < kRows; ++r) {
       const Index stored_row = smaller(first + r, source.n - 1) - source.first_row;
       row[r] = static_cast<const Stored*>(source.x) + stored_row * source.row_stride;
@@ -27,7 +29,10 @@ struct MatrixRows {
   }
 
   FASTOT_INLINE void whole(Index j, Vec<Real>* cost) const {
-    for (int r = 0; r < kRows; ++r) cost[r] = load_as<Real>(row[r] + j);
+    for (int r = 0; r < kRows; ++r) {
+      __builtin_prefetch(row[r] + j + ahead, 0, 2);
+      cost[r] = load_as<Real>(row[r] + j);
+    }
   }
 
   FASTOT_INLINE void partial(Index j, Index count, Vec<Real>* cost) const {

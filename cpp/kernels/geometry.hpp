@@ -17,6 +17,7 @@ class CpuGeometry {
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
+    backwards_ = false;
     single_.source.n = double_.source.n = 0;
   }
 
@@ -55,6 +56,7 @@ class CpuGeometry {
       return arena.take(parts * size);
     });
     const double sharpness = kLog2E / sweep.reg;
+    backwards_ = !backwards_;
     team_.each(size, [&](SimdLanes at) {
       store_as(bias + at.first, at(sweep.bias) * sharpness);
       if (sweep.probe) store_as(probe + at.first, at(sweep.probe));
@@ -65,7 +67,7 @@ class CpuGeometry {
       SweepPart<Real>{
           sweep, kernels, probe, group, panels + part * panel_size, totals + part * size}
           .run(row_groups * part / parts * kRows, row_groups * (part + 1) / parts * kRows,
-               team_.monitor);
+               backwards_, team_.monitor);
     });
     team_.each(size, [&](SimdLanes at) {
       Doubles total = at(totals);
@@ -124,6 +126,7 @@ class CpuGeometry {
   CpuTeam& team_;
   Index budget_;
   ExactCost cost_{};
+  bool backwards_ = false;
   RowKernels<float> single_{};
   RowKernels<double> double_{};
   Memory scratch_, points_, matrix_;

@@ -91,11 +91,14 @@ struct SweepPart {
   Real* panel;
   double* totals;
 
-  void run(Index begin, Index end, Monitor& monitor) {
+  // Going `backwards` every other time starts on the rows that are still in the cache.
+  void run(Index begin, Index end, bool backwards, Monitor& monitor) {
     const Index size = padded(kernels.source.m);
     __builtin_memset(totals, 0, size * sizeof(double));
     __builtin_memset(group.columns, 0, size * sizeof(Real));
-    for (Index first = begin; first < end; first += kPanelRows) {
+    const Index panels = groups(end - begin, kPanelRows);
+    for (Index k = 0; k < panels; ++k) {
+      const Index first = begin + (backwards ? panels - 1 - k : k) * kPanelRows;
       if (size * larger<Index>(kernels.source.d, 1) > 4096) monitor.poll();
       run_panel(first, smaller(first + kPanelRows, end));
     }

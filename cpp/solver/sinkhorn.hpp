@@ -22,6 +22,7 @@ struct Sinkhorn {
   Anderson<Team> anderson;
   Newton<Team, Geometry> newton;
   Iterate current, trial;
+  Weights few_rows;
   Survey survey;
   Index n_iter;
   bool infeasible;
@@ -31,6 +32,7 @@ struct Sinkhorn {
         dual(team, geometry, arena, job.problems),
         anderson(team, arena, dual.columns()),
         newton(dual, arena) {
+    few_rows.reserve(arena, job.problems.n);
     current.reserve(arena, job.problems.n, job.problems.m);
     trial.reserve(arena, job.problems.n, job.problems.m);
   }
@@ -58,14 +60,27 @@ struct Sinkhorn {
   // Loose stages, on at most half of the steps that are left.
   FASTOT_DRIVER void anneal() {
     const Index limit = n_iter + (job.max_iter - n_iter) / 2;
-    int stage = first_stage(survey.mean - survey.lowest, job.problems.reg);
+    const double spread = survey.mean - survey.lowest;
+    int stage = first_stage(spread, job.problems.reg);
     stage = static_cast<int>(smaller<Index>(stage, limit - n_iter));
     reset(current.g);
+    // While the plan is broad, a sample of the rows says as much about g as all of them do.
+    const Weights all_rows = dual.a;
+    const auto is_broad = [&] {
+      return stage > 0 && stage_reg(job.problems.reg, stage) > spread / 100;
+    };
+    bool thinned =
+        is_broad() && !survey.has_forbidden && few_rows.thin(dual.team, all_rows, dual.b.size);
+    if (thinned) dual.a = few_rows;
     begin_stage(stage, false);
     while (stage > 0) {
       --stage;
       accelerate(larger(kStageTolerance, job.tol), limit - stage);
-      begin_stage(stage, true);
+      move(current.step, 1);
+      exchange(current.g, trial.g);
+      const bool widens = thinned && !is_broad();
+      if (widens) dual.a = all_rows, thinned = false;
+      begin_stage(stage, !widens);
     }
   }
 
@@ -96,8 +111,12 @@ struct Sinkhorn {
       }
       if (n_iter >= limit || infeasible || (waited > kPatience && tol > 0)) return false;
       anderson.remember(current);
-      anderson.propose(trial.g);
-      if (!attempt(anderson.depth() == 0)) anderson.forget();
+      if (anderson.depth() == 0) {
+        step_plainly();
+      } else {
+        anderson.propose(trial.g);
+        if (!attempt(false)) anderson.forget();
+      }
     }
     return true;
   }

@@ -107,6 +107,29 @@ struct Weights {
     return sums[0] > 0;
   }
 
+  // Becomes `all` with one tile of points in every few kept. Returns false if that would be too
+  // small a sample to stand for it, or save too little.
+  template <class Team>
+  FASTOT_DRIVER bool thin(Team& team, const Weights all, Index partners) {
+    using V = typename Team::Value;
+    using At = typename Team::Lanes;
+    const Index period = smaller<Index>(size / 500, 16);
+    if (period < 3 || partners < 256) return false;
+    double* kept = weight;
+    const auto sums = team.template sum<2>(padded(size), [=] FASTOT_LAMBDA(At at, V* total) {
+      const Index tile = at.first / kPadding;
+      const V share = tile % period == tile / period * 7 % period ? at(all.weight) : V{};
+      at.set(kept, share);
+      total[0] += share;
+      total[1] += at(all.weight) * at(all.weight);
+    });
+    if (!(sums[0] * period > 0.5 && sums[1] * period < 0.005)) return false;
+    mass = all.mass;
+    rho = all.rho;
+    divide(team, sums[0]);
+    return true;
+  }
+
   template <class Team>
   FASTOT_DRIVER void divide(Team& team, double total) {
     using At = typename Team::Lanes;
