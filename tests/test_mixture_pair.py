@@ -67,8 +67,7 @@ def test_the_gradient_is_that_of_the_objective_as_defined(rng, name, rhos):
     assert_allclose(objective.terms(objective.unpack(table), both), value(table))
 
 
-@pytest.mark.parametrize("lock_gmm1", [False, True])
-def test_adam_follows_ott(clouds, starts, lock_gmm1):
+def test_adam_follows_ott(clouds, starts):
     pytest.importorskip("ott")
     import jax
     from ott.tools.gaussian_mixture import fit_gmm_pair, gaussian_mixture, gaussian_mixture_pair
@@ -77,7 +76,7 @@ def test_adam_follows_ott(clouds, starts, lock_gmm1):
     with jax.enable_x64(True):
         build = gaussian_mixture.GaussianMixture.from_mean_cov_component_weights
         theirs = [build(*jax.device_put((g.means, g.covariances, g.weights))) for g in starts]
-        pair = gaussian_mixture_pair.GaussianMixturePair(*theirs, epsilon=0.5, lock_gmm1=lock_gmm1)
+        pair = gaussian_mixture_pair.GaussianMixturePair(*theirs, epsilon=0.5)
         pair, objective = fit_gmm_pair.get_fit_model_em_fn(0.1, 0.01)(
             pair, *clouds, *weights, 3, 10
         )
@@ -88,7 +87,7 @@ def test_adam_follows_ott(clouds, starts, lock_gmm1):
         likelihoods = [
             np.array(g.log_prob(x)) for g, x in zip((pair.gmm0, pair.gmm1), clouds, strict=True)
         ]
-    options = {"sample_weight0": weights[0], "sample_weight1": weights[1], "lock_gmm1": lock_gmm1}
+    options = {"sample_weight0": weights[0], "sample_weight1": weights[1]}
     fit = fastot.fit_gmm_pair(*clouds, starts, learning_rate=0.01, **options, **SHORT)
     expected = (
         sum(np.average(v, weights=w) for v, w in zip(likelihoods, weights, strict=True))

@@ -89,7 +89,7 @@ def _unwrap(name: str, value: Any) -> Array:
     if origin is not None and origin.library == "torch":
         if value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires a gradient, and fastot is not differentiable through PyTorch yet: "
+                f"{name} requires a gradient, and PyTorch cannot differentiate fastot yet: "
                 f"pass {name}.detach(), and use the result's grad_x, grad_a or plan"
             )
         value = value.detach()

@@ -109,7 +109,7 @@ class NumpyBackend(Backend):
                 dense, f, g = dense.transposed(), g, f
             if request.op == PlanOp.WEIGHT_GRADIENT:
                 rho = problem.rho_b if request.transposed else problem.rho_a
-                results = _weight_gradient(problem, dense, f, rho), None
+                results: tuple[Array, Array] = _weight_gradient(problem, dense, f, rho), None
             else:
                 results = _read_rows(problem, request, dense, f, g, values)
             for array, result in zip((request.out, request.indices), results, strict=True):

@@ -138,8 +138,7 @@ class Em(NamedTuple):
     def _accelerate(self, state: _State) -> Run:
         history: list[float] = []
         levels = [state.statistics.log_likelihood]
-        distances: list[float] = []
-        reach = 4.0
+        reach, longest = 4.0, 1.0
         while len(history) < self.max_iter:
             before, state = state, self.expect(self.maximise(state))
             level = state.statistics.log_likelihood
@@ -149,11 +148,11 @@ class Em(NamedTuple):
                 return Run(state.parameters, history, True)
             path = before.parameters, state.parameters, self.maximise(state)
             jump, distance = self.extrapolate(*path, reach=reach)
-            distances.append(distance)
+            longest = max(longest, distance)
             levels.append(level)
             # Plain steps would gain about this much `distance` more times. Just after a jump the
-            # quick directions hide the slow ones, so the longest recent distance counts.
-            remaining = max(gain * max(distances[-10:]), level - levels[-4:][0])
+            # quick directions hide the slow ones, so the longest distance counts, with a margin.
+            remaining = max(30 * gain * longest, level - levels[-4:][0])
             if remaining < self.tol and len(levels) > 4:
                 return Run(state.parameters, history, True)
             if len(history) + 2 > self.max_iter:
@@ -173,7 +172,8 @@ class Em(NamedTuple):
 def given_start(name: str, mixture: GaussianMixture, points: Points) -> Parameters:
     if mixture.dimension != points.d:
         raise ValueError(
-            f"{name} has dimension {mixture.dimension} and {points.name} has {points.d}: they must agree"
+            f"{name} has dimension {mixture.dimension} and {points.name} has {points.d}: "
+            "they must agree"
         )
     points.check_enough_for(mixture.n_components)
     return mixture._parameters

@@ -48,7 +48,8 @@ def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array
     units = scales[..., None] * scales[..., None, :]
     if (skewed := (np.abs(covariances - covariances.mT) > tolerance * units).any((-2, -1))).any():
         raise ValueError(
-            f"{place(name, first_index(skewed))} is not symmetric: pass a covariance, not a factor of one"
+            f"{place(name, first_index(skewed))} is not symmetric: "
+            "pass a covariance, not a factor of one"
         )
     covariances = (covariances + covariances.mT) / 2
     try:

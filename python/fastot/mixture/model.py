@@ -72,7 +72,9 @@ class GaussianMixture(Stored):
         self._given = tuple(np.array(p, FLOAT64) for p in (weights, means, covariances))
         for array in self._given:
             array.flags.writeable = False
-        self._parameters = Parameters(*self._given[:2], (full.astype(FLOAT64) + full.mT) / 2)
+        self._parameters = Parameters(
+            self._given[0], self._given[1], (full.astype(FLOAT64) + full.mT) / 2
+        )
         self._origin = origin
 
     @classmethod
@@ -179,5 +181,5 @@ class GaussianMixture(Stored):
 
     def _restore(self, **state: Any) -> None:
         # The covariances passed their check once, perhaps as half precision.
-        arrays = (state[name] for name in Parameters._fields)
-        self._set(*arrays, origin=Origin(*state["origin"]), half=True)
+        arrays = state["weights"], state["means"], state["covariances"]
+        self._set(*arrays, Origin(*state["origin"]), half=True)

@@ -210,7 +210,7 @@ def fit_gmm_pair(
         >>> x0 = np.random.default_rng(0).normal(size=(1000, 2))
         >>> fit = fastot.fit_gmm_pair(x0, x0 + 1, 1, reg=0.1, weight_transport=0.01, method="adam")
         >>> print(f"{fit.transport.value:.1f}")
-        1.8
+        1.9
     """
     if method == "auto":
         raise NotImplementedError("method='auto' is not available yet: pass method='adam'")

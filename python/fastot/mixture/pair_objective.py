@@ -17,6 +17,8 @@ from fastot.mixture.parameters import LOG_2PI, Parameters, Statistics, component
 from fastot.mixture.transport import tight_tolerance
 from fastot.transport.inputs import DEFAULT_MAX_ITER
 
+_DIVERGED = "the fit diverged: lower learning_rate, or rescale the points"
+
 
 class Penalty(NamedTuple):
     weight: float
@@ -68,7 +70,10 @@ class PairObjective:
 
     def unpack(self, table: Array) -> Pair:
         d, table = self._d, table.copy()
-        np.exp(table[:, self._diagonal], out=table[:, self._diagonal])
+        log_scales = table[:, self._diagonal]
+        if not np.abs(log_scales).max() < 330:
+            raise ValueError(_DIVERGED)
+        np.exp(log_scales, out=log_scales)
         log_weights = table[:, 0]
         for side in self.sides:
             log_weights[side] -= np.logaddexp.reduce(log_weights[side])
@@ -98,7 +103,7 @@ class PairObjective:
         stopping = Stopping(tol, tol, DEFAULT_MAX_ITER)
         summary = self._backend.solve(problem, stopping, self._warm_start, self._solution, None)
         if summary.status:
-            raise ValueError("the fit diverged: lower learning_rate, or rescale the points")
+            raise ValueError(_DIVERGED)
         self.all_converged &= not summary.missed
         self._warm_start = self._solution.g.copy()
         return problem.x, rotations

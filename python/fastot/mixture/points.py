@@ -45,9 +45,7 @@ class Points:
             return cls([_Cloud(name, x, None, None, len(x))], backend)
         weights = as_floats(weight_name, weights)
         if weights.shape != (len(x),):
-            raise ValueError(
-                f"{weight_name} has shape {weights.shape}, but must be ({len(x)},), as {name}"
-            )
+            raise ValueError(f"{weight_name} has shape {weights.shape}, but must be ({len(x)},)")
         on_host = to_host(weights)
         mass = check_weights(weight_name, on_host)
         return cls([_Cloud(name, x, backend.put(weights), on_host, mass)], backend)
@@ -55,7 +53,8 @@ class Points:
     def pooled_with(self, other: "Points") -> "Points":
         if self.d != other.d:
             raise ValueError(
-                f"{self.name} has dimension {self.d} and {other.name} has {other.d}: they must agree"
+                f"{self.name} has dimension {self.d} and {other.name} has {other.d}: "
+                "they must agree"
             )
         return Points(self._clouds + other._clouds, self.backend)
 

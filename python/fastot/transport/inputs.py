@@ -37,7 +37,8 @@ def as_cloud(name: str, points: Any, backend: Backend) -> Array:
 def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Array]:
     if metric not in METRICS[1:]:
         raise ValueError(
-            f"metric must be one of {METRICS[1:]}, not {metric!r}; for another, pass its costs to solve"
+            f"metric must be one of {METRICS[1:]}, not {metric!r}: "
+            "for another, pass its costs to solve"
         )
     x, y = as_cloud("x", x, backend), as_cloud("y", y, backend)
     if x.shape[-1] != y.shape[-1]:

@@ -59,8 +59,8 @@ def _refuse_forbidden(problem: Problem, index: Shape, cost: Array) -> NoReturn:
         if rho == math.inf and (stuck := live & ~allowed.any(1 - axis)).any():
             k = stuck.argmax()
             raise ValueError(
-                f"{name}[{k}] has mass and nowhere to go{_where(index)}, because {line} {k} of cost "
-                f"forbids every partner that has mass: {remedy}"
+                f"{name}[{k}] has mass and nowhere to go{_where(index)}, because "
+                f"{line} {k} of cost forbids every partner that has mass: {remedy}"
             )
     raise ValueError(
         f"the forbidden (infinite) pairs of cost leave mass with nowhere to go{_where(index)}, "

@@ -149,7 +149,7 @@ class Transport(Stored):
         return self._read(PlanOp.AVERAGE, (problem.n, problem.d), values=problem.y, problem=problem)
 
     def top_k(self, k: int) -> tuple[Array, Array]:
-        """The indices and masses, both (..., n, k), of each row's largest entries, largest first."""
+        """Indices and masses, both (..., n, k), of each row's largest entries, in order."""
         problem, k = self._problem, as_count("k", k)
         if k > problem.m:
             raise ValueError(f"k is {k}, but there are only {problem.m} targets")

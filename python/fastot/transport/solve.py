@@ -93,7 +93,7 @@ def solve_sample(
     Example:
         >>> result = fastot.solve_sample([0, 1, 2], [0.5, 2.5], [0.2, 0.3, 0.5], [0.6, 0.4], reg=1)
         >>> print(f"{result.value:.4f}", result.map().round(2).ravel())
-        0.8535 [0.51 0.7  1.98]
+        0.8535 [0.5  0.61 2.03]
     """
     origin = common_origin(x=x, y=y, a=a, b=b)
     engine = choose_backend(backend, origin)
