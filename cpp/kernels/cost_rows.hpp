@@ -118,18 +118,20 @@ void build_rows(const CostSource& points, Index first, Index count, Real* out) {
     build_tile<Real, kMetric, 1>(points, first, count, j, out);
 }
 
-// Calls f(j, costs of the kRows rows) for every vector of columns in [begin, end).
-template <class Real, class Rows, class F>
-FASTOT_INLINE void for_columns(const Rows& rows, Index begin, Index end, F f) {
+// Calls f(j, costs of the kRows rows) for every vector of columns in the spans.
+template <class Real, class Rows, class Spans, class F>
+FASTOT_INLINE void for_columns(const Rows& rows, const Spans& spans, F f) {
   Vec<Real> cost[kRows];
-  Index j = begin;
-  for (; j + kLanes<Real> <= end; j += kLanes<Real>) {
-    rows.whole(j, cost);
-    f(j, cost);
-  }
-  if (j < end) {
-    rows.partial(j, end - j, cost);
-    f(j, cost);
+  for (const auto span : spans) {
+    Index j = span.begin;
+    for (; j + kLanes<Real> <= span.end; j += kLanes<Real>) {
+      rows.whole(j, cost);
+      f(j, cost);
+    }
+    if (j < span.end) {
+      rows.partial(j, span.end - j, cost);
+      f(j, cost);
+    }
   }
 }
 

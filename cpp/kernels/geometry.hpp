@@ -13,7 +13,7 @@ constexpr Index kMostFusedDimensions = 8;
 
 class CpuGeometry {
  public:
-  CpuGeometry(CpuTeam& team, Index memory_budget) : team_(team), budget_(memory_budget) {}
+  CpuGeometry(CpuTeam& team, Index memory_budget, bool ordered) : team_(team), budget_(memory_budget), ordered_(ordered) {}
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
@@ -21,7 +21,9 @@ class CpuGeometry {
     single_.source.n = double_.source.n = 0;
   }
 
-  double roughness() const { return rounding_growth(cost_); }
+  bool skips_tiles() const { return ordered_; }
+ bool skips_empty_rows() const { return true; }
+ double roughness() const { return rounding_growth(cost_); }
   double offset() const { return rounding_offset(cost_); }
 
   Survey survey(const Weights& a, const Weights& b) {
@@ -44,10 +46,16 @@ class CpuGeometry {
   void run(const Sweep& sweep, RowKernels<Real>& kernels) {
     if (kernels.source.n == 0) kernels = prepare<Real>();
     const Index size = padded(cost_.m), row_groups = groups(cost_.n, kRows);
-    const Index parts = smaller<Index>(team_.threads, row_groups);
+    const bool skipping = ordered_ && sweep.guess;
+ const Index column_tiles = groups(cost_.m, kTile), row_tiles = groups(cost_.n, kTile);
+ const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : row_groups);
     const Index panel_size = kernels.build_panel ? kPanelRows * size : 0;
     Real *bias, *probe, *terms, *columns, *panels;
-    double* totals = with_scratch(scratch_, [&](Arena& arena) {
+    Tile* tiles;
+ Spans::Span* spans;
+ double* totals = with_scratch(scratch_, [&](Arena& arena) {
+ tiles = arena.take<Tile>(skipping ? row_tiles + column_tiles : 0);
+ spans = arena.take<Spans::Span>(parts * (column_tiles + 8));
       bias = arena.take<Real>(size);
       probe = arena.take<Real>(sweep.probe ? size : 0);
       terms = arena.take<Real>(parts * kRows * size);
@@ -61,13 +69,20 @@ class CpuGeometry {
       store_as(bias + at.first, at(sweep.bias) * sharpness);
       if (sweep.probe) store_as(probe + at.first, at(sweep.probe));
     });
+    if (skipping) describe_tiles(team_, cost_, sweep, tiles);
     parallel_tasks(parts, team_.threads, team_.monitor, [&](int, Index part) {
-      const RowGroup<Real> group{
-          Real(sharpness), bias, terms + part * kRows * size, columns + part * size, {}, {}, {}};
-      SweepPart<Real>{
-          sweep, kernels, probe, group, panels + part * panel_size, totals + part * size}
-          .run(row_groups * part / parts * kRows, row_groups * (part + 1) / parts * kRows,
-               backwards_, team_.monitor);
+      RowGroup<Real> group{};
+      group.sharpness = sharpness;
+      group.spans.list = spans + part * (column_tiles + 8);
+      group.bias = bias;
+      group.terms = terms + part * kRows * size;
+      group.columns = columns + part * size;
+      SweepPart<Real> work{sweep, kernels, probe, group, panels + part * panel_size,
+                           totals + part * size, skipping ? tiles : nullptr, cost_.metric};
+      // Regions skip unevenly, so threads then take turns along the rows.
+      const Index begin = skipping ? part * kTile : row_groups * part / parts * kRows;
+      const Index end = (skipping ? row_groups : row_groups * (part + 1) / parts) * kRows;
+      work.run(begin, end, (skipping ? parts : 1) * kPanelRows, backwards_, team_.monitor);
     });
     team_.each(size, [&](SimdLanes at) {
       Doubles total = at(totals);
@@ -125,6 +140,7 @@ class CpuGeometry {
 
   CpuTeam& team_;
   Index budget_;
+ bool ordered_;
   ExactCost cost_{};
   bool backwards_ = false;
   RowKernels<float> single_{};

@@ -8,19 +8,40 @@
 
 #include "kernels/cost_rows.hpp"
 #include "runtime/monitor.hpp"
-#include "solver/sweep.hpp"
+#include "solver/tiles.hpp"
 
 namespace fastot {
 namespace {
 
 // Column sums move from Real to float64 after this many rows.
-constexpr Index kPanelRows = 64;
+constexpr Index kPanelRows = kTile;
+
+// The stretches of columns that a panel of rows visits.
+struct Spans {
+  struct Span {
+    Index begin, end;
+  };
+  Span* list;
+  Index count;
+
+  const Span* begin() const { return list; }
+  const Span* end() const { return list + count; }
+
+  void add(Index begin, Index end) {
+    if (count > 0 && list[count - 1].end == begin) {
+      list[count - 1].end = end;
+    } else {
+      list[count++] = {begin, end};
+    }
+  }
+};
 
 template <class Real>
 struct RowGroup {
   Real sharpness;
-  const Real* bias;
-  Real *terms, *columns;  // The terms of kRows rows lie vector by vector, side by side.
+  Spans spans;
+ const Real* bias;
+ Real *terms, *columns;  // The terms of kRows rows lie vector by vector, side by side.
   Real shift[kRows], sum[kRows];
   Real factor[kRows];  // Of the rows that are in `terms` and not yet in `columns`.
 };
@@ -37,8 +58,7 @@ void exponentiate(const CostSource& source, Index first, RowGroup<Real>& shared)
   const Rows rows(source, first);
   const RowGroup<Real> group = shared;
   Vec<Real> sum[kRows] = {};
-  for_columns<Real>(
-      rows, 0, source.m, [&](Index j, const Vec<Real>* cost) __attribute__((always_inline)) {
+  for_columns<Real>(rows, group.spans, [&](Index j, const Vec<Real>* cost) __attribute__((always_inline)) {
         Real* terms = group.terms + j * kRows;
         if constexpr (kAddPrevious) add_to_columns(terms, group.factor, group.columns + j);
         const Vec<Real> bias = load(group.bias + j);
@@ -56,7 +76,7 @@ void shift_by_maximum(const CostSource& source, Index first, RowGroup<Real>& gro
   const Rows rows(source, first);
   Vec<Real> top[kRows];
   for (auto& lanes : top) lanes = splat<Real>(-kInfinity);
-  for_columns<Real>(rows, 0, source.m,
+  for_columns<Real>(rows, group.spans,
                     [&](Index j, const Vec<Real>* cost) __attribute__((always_inline)) {
                       const Vec<Real> bias = load(group.bias + j);
                       for (int r = 0; r < kRows; ++r)
@@ -90,94 +110,109 @@ struct SweepPart {
   RowGroup<Real> group;
   Real* panel;
   double* totals;
+  const Tile* tiles;  // Null unless tiles may be skipped.
+  Metric metric;
 
-  // Going `backwards` every other time starts on the rows that are still in the cache.
-  void run(Index begin, Index end, bool backwards, Monitor& monitor) {
-    const Index size = padded(kernels.source.m);
+  // Takes a panel every `step` rows. Going `backwards` every other time starts on the rows that
+  // are still in the cache.
+  void run(Index begin, Index end, Index step, bool backwards, Monitor& monitor) {
+    const Index size = padded(kernels.source.m), panels = groups(end - begin, step);
     __builtin_memset(totals, 0, size * sizeof(double));
     __builtin_memset(group.columns, 0, size * sizeof(Real));
-    const Index panels = groups(end - begin, kPanelRows);
     for (Index k = 0; k < panels; ++k) {
-      const Index first = begin + (backwards ? panels - 1 - k : k) * kPanelRows;
+      const Index first = begin + (backwards ? panels - 1 - k : k) * step;
+      const Index last = smaller(first + kPanelRows, end);
       if (size * larger<Index>(kernels.source.d, 1) > 4096) monitor.poll();
-      run_panel(first, smaller(first + kPanelRows, end));
+      if (!tiles || !run_panel(first, last, true)) run_panel(first, last, false);
     }
   }
 
-  void run_panel(Index begin, Index end) {
+  void choose_spans(Index first, bool skipping) {
+    const Index m = kernels.source.m;
+    group.spans.count = 0;
+    if (!skipping) return group.spans.add(0, m);
+    const Tile* column_tiles = tiles + groups(kernels.source.n, kTile);
+    const double level = skip_level(sweep);
+    for (Index j = 0; j < m; j += kTile) {
+      if (is_negligible(tiles[first / kTile], column_tiles[j / kTile], metric, level)) continue;
+      group.spans.add(j, smaller(j + kTile, m));
+    }
+  }
+
+  template <class F>
+  FASTOT_INLINE void for_vectors(F f) const {
+    for (const auto span : group.spans) {
+      for (Index j = span.begin; j < span.end; j += kLanes<Real>) f(j);
+    }
+  }
+
+  // Returns false, and adds nothing, if a guess was too poor for skipping.
+  bool run_panel(Index begin, Index end, bool skipping) {
     const FlushDenormals flush;
     CostSource source = kernels.source;
     if (kernels.build_panel) {
       kernels.build_panel(source, begin, end - begin, panel);
       source = {source.n, source.m, 0, panel, nullptr, padded(source.m), begin};
     }
+    choose_spans(begin, skipping);
     bool pending = false;
     for (Index first = begin; first < end; first += kRows) {
-      if (exponentiate_rows(source, first, pending)) {
-        weigh_rows(first);
-        pending = true;
+      double total_weight = 0;
+      for (int r = 0; r < kRows; ++r) total_weight += sweep.weight[first + r];
+      if (total_weight == 0) continue;
+      for (int r = 0; r < kRows && sweep.guess; ++r) {
+        group.shift[r] = sweep.guess[first + r] * (kLog2E / sweep.reg);
       }
+      if (!sweep.guess || !exponentiate_rows(source, first, pending)) {
+        if (skipping) {
+          for_vectors([&](Index j) { store(group.columns + j, Vec<Real>{}); });
+          return false;
+        }
+        kernels.shift(source, first, group);
+        exponentiate_rows(source, first, pending && !sweep.guess);
+      }
+      weigh_rows(first);
+      pending = true;
     }
-    if (!pending) return;
-    for (Index j = 0; j < source.m; j += kLanes<Real>) {
+    if (pending) flush_columns();
+    return true;
+  }
+
+  // Returns whether the shifts were good.
+  bool exponentiate_rows(const CostSource& source, Index first, bool add_previous) {
+    const double* weight = sweep.weight + first;
+    for (int r = 0; r < kRows; ++r) group.shift[r] = weight[r] > 0 ? group.shift[r] : -kInfinity;
+    (add_previous ? kernels.exponentiate_and_add : kernels.exponentiate_only)(source, first, group);
+    bool safe = true;
+    for (int r = 0; r < kRows; ++r) safe &= weight[r] == 0 || is_safe_row_sum(group.sum[r]);
+    return safe;
+  }
+
+  void flush_columns() {
+    for_vectors([&](Index j) {
       add_to_columns(group.terms + j * kRows, group.factor, group.columns + j);
       for (Index k = j; k < j + kLanes<Real>; k += kLanes<double>) {
         store(totals + k, load(totals + k) + load_as<double>(group.columns + k));
       }
       store(group.columns + j, Vec<Real>{});
-    }
-  }
-
-  // Returns false if none of the rows has weight.
-  bool exponentiate_rows(const CostSource& source, Index first, bool pending) {
-    const double* weight = sweep.weight + first;
-    const auto run = [&](bool add_previous) {
-      bool safe = true;
-      for (int r = 0; r < kRows; ++r) group.shift[r] = weight[r] > 0 ? group.shift[r] : -kInfinity;
-      (add_previous ? kernels.exponentiate_and_add : kernels.exponentiate_only)(source, first,
-                                                                                group);
-      for (int r = 0; r < kRows; ++r) safe &= weight[r] == 0 || is_safe_row_sum(group.sum[r]);
-      return safe;
-    };
-    double total_weight = 0;
-    for (int r = 0; r < kRows; ++r) total_weight += weight[r];
-    if (total_weight == 0) return false;
-    if (sweep.guess) {
-      const double sharpness = kLog2E / sweep.reg;
-      for (int r = 0; r < kRows; ++r) group.shift[r] = sweep.guess[first + r] * sharpness;
-      if (run(pending)) return true;
-      pending = false;
-    }
-    kernels.shift(source, first, group);
-    run(pending);
-    return true;
+    });
   }
 
   void weigh_rows(Index first) {
-    const Index m = kernels.source.m;
+    const auto terms = [&](Index j, int r) { return group.terms + j * kRows + r * kLanes<Real>; };
     Vec<Real> dots[kRows] = {};
     if (sweep.kind == SweepKind::kProduct) {
-      for (Index j = 0; j < m; j += kLanes<Real>) {
-        const Real* terms = group.terms + j * kRows;
-        for (int r = 0; r < kRows; ++r) dots[r] += load(terms + r * kLanes<Real>) * load(probe + j);
-      }
+      for_vectors([&](Index j) {
+        for (int r = 0; r < kRows; ++r) dots[r] += load(terms(j, r)) * load(probe + j);
+      });
     } else if (sweep.kind == SweepKind::kSquares) {
-      for (Index k = 0; k < groups(m, kLanes<Real>) * kLanes<Real> * kRows; k += kLanes<Real>) {
-        store(group.terms + k, load(group.terms + k) * load(group.terms + k));
-      }
+      for_vectors([&](Index j) {
+        for (int r = 0; r < kRows; ++r) store(terms(j, r), load(terms(j, r)) * load(terms(j, r)));
+      });
     }
     for (int r = 0; r < kRows; ++r) {
-      const Index row = first + r;
-      group.factor[r] = 0;
-      if (sweep.weight[row] == 0) continue;
-      const double share = 1.0 / group.sum[r];
-      if (sweep.kind == SweepKind::kMarginal) {
-        sweep.softmin[row] = sweep.reg * (group.shift[r] * (1 / kLog2E) + log(share));
-        group.factor[r] = sweep.row_mass(row, sweep.softmin[row]) * share;
-      } else {
-        const double dot = sweep.kind == SweepKind::kProduct ? sum_lanes(dots[r]) : 1;
-        group.factor[r] = sweep.row_mass(row, sweep.guess[row]) * share * share * dot;
-      }
+      const double dot = sweep.kind == SweepKind::kProduct ? sum_lanes(dots[r]) : 1;
+      group.factor[r] = sweep.finish_row(first + r, group.shift[r], group.sum[r], dot, true);
     }
   }
 };

@@ -4,6 +4,7 @@
 #include "kernels/simd.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
+#include "runtime/sort.hpp"
 
 namespace fastot {
 namespace {
@@ -98,6 +99,13 @@ struct CpuTeam {
   }
 
   template <class F>
+  void items(Index count, F f) {
+    for (Index item = 0; item < count; ++item) f(item);
+  }
+
+  void sort(const std::uint64_t* keys, Index* order, Index count) { sort_by_key(keys, order, count); }
+
+  template <class F>
   void tasks(Index count, F f) {
     const Index run = smaller<Index>(groups(count, 8 * threads), 16);
     parallel_tasks(groups(count, run), threads, monitor, [&](int slot, Index group) {
@@ -136,15 +144,6 @@ struct CpuTeam {
     }
   }
 };
-
-// Builds what `make` makes of an arena, after a dry run that measures it.
-template <class Make>
-auto with_scratch(Memory& memory, Make make) {
-  Arena measure{nullptr, 0};
-  make(measure);
-  Arena arena{memory.reserve(measure.used), 0};
-  return make(arena);
-}
 
 }  // namespace
 }  // namespace fastot

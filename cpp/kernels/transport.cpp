@@ -1,6 +1,7 @@
 // Spreads transport work over threads: by rows for large problems, by problems for a batch.
 #include "kernels/geometry.hpp"
 #include "kernels/kernels.hpp"
+#include "solver/multiscale.hpp"
 #include "solver/plan.hpp"
 #include "solver/solution.hpp"
 
@@ -52,14 +53,54 @@ Summary for_problems(const Problems& problems, Monitor& monitor, Start start) {
   return summaries[0];
 }
 
+constexpr Index kSmallestMultiscale = 1500;
+
+// Solves any of a job's problems with one team.
+class TeamSolver {
+ public:
+  TeamSolver(CpuTeam& team, const SolveJob& job, Index budget)
+      : team_(team),
+        job_(job),
+        geometry_(team, budget, job.ordered),
+        solver_(with_scratch(memory_, [&](Arena& arena) {
+          return Solver<CpuTeam, CpuGeometry>(team, geometry_, arena, job);
+        })) {}
+
+  Survey inspect(Index problem) { return solver_.inspect(problem); }
+
+  // `survey` is from an earlier inspection, or null.
+  Verdict solve(Index problem, const Survey* survey) {
+    if (Multiscale::suits(job_, kSmallestMultiscale)) return solve_by_scales(problem);
+    if (!survey) return solver_.solve(problem, solver_.inspect(problem));
+    solver_.load(problem);
+    return solver_.solve(problem, *survey);
+  }
+
+ private:
+  Verdict solve_by_scales(Index problem) {
+    Memory memory;
+    auto scales = with_scratch(memory, [&](Arena& arena) { return Multiscale(arena, job_); });
+    return scales.run(team_, problem, [&](const SolveJob& part) {
+      const int threads = threads_for(static_cast<double>(part.problems.n) * part.problems.m);
+      const bool is_ours = part.n_iter == job_.n_iter + problem;
+      CpuTeam team{team_.monitor, smaller(threads, team_.threads), team_.counts_steps && is_ours};
+      Summary summary{};
+      tally(summary, 0, TeamSolver(team, part, 0).solve(0, nullptr));
+      return summary;
+    });
+  }
+
+  CpuTeam& team_;
+  const SolveJob& job_;
+  CpuGeometry geometry_;
+  Memory memory_;
+  Solver<CpuTeam, CpuGeometry> solver_;
+};
+
 template <class F>
 Summary with_solvers(const SolveJob& job, Monitor& monitor, F f) {
   return for_problems(job.problems, monitor, [&](CpuTeam& team, const Layout& layout, auto visit) {
-    CpuGeometry geometry(team, job.memory_budget / layout.outer);
-    Memory memory;
-    auto solver = with_scratch(memory, [&](Arena& arena) {
-      return Solver<CpuTeam, CpuGeometry>(team, geometry, arena, job);
-    });
+    TeamSolver solver(team, job, job.memory_budget / layout.outer);
     visit([&](Index problem) { return f(solver, problem); });
   });
 }
@@ -67,20 +108,18 @@ Summary with_solvers(const SolveJob& job, Monitor& monitor, F f) {
 Summary solve(const SolveJob& job, Monitor& monitor) {
   const Index count = job.problems.batch.count;
   if (count == 1) {
-    return with_solvers(job, monitor,
-                        [](auto& solver, Index) { return solver.solve(0, solver.inspect(0)); });
+    return with_solvers(job, monitor, [](TeamSolver& solver, Index) { return solver.solve(0, nullptr); });
   }
   // Bad input anywhere in a batch is refused before any problem is solved.
   Memory memory;
   auto* surveys = reinterpret_cast<Survey*>(memory.reserve(count * sizeof(Survey)));
-  const Summary checked = with_solvers(job, monitor, [&](auto& solver, Index problem) {
+  const Summary checked = with_solvers(job, monitor, [&](TeamSolver& solver, Index problem) {
     surveys[problem] = solver.inspect(problem);
     return Verdict{surveys[problem].status, true, 0};
   });
   if (checked.status != Status::kOk) return checked;
-  return with_solvers(job, monitor, [&](auto& solver, Index problem) {
-    solver.load(problem);
-    const Verdict verdict = solver.solve(problem, surveys[problem]);
+  return with_solvers(job, monitor, [&](TeamSolver& solver, Index problem) {
+    const Verdict verdict = solver.solve(problem, surveys + problem);
     monitor.advance(1);
     return verdict;
   });

@@ -4,6 +4,7 @@
 //   each(n, f)       calls f(at) for every group of lanes below n;
 //   sum<K>(n, f)     the totals of what f(at, totals) adds to K accumulators;
 //   max<K>(n, f)     the same for maxima;
+//   items(n, f)      calls f(i) for every i below n;
 //   tasks(n, f)      calls f(worker, slot, task), where the worker is a team too and no two
 //                    workers that run at once share a slot below slots();
 //   leader()         whether this thread writes results that the whole team holds.
@@ -126,6 +127,15 @@ struct Arena {
     return taken;
   }
 };
+
+// Builds what `make` makes of an arena in `memory`, after a dry run that measures it.
+template <class Memory, class Make>
+auto with_scratch(Memory& memory, Make make) {
+  Arena measure{nullptr, 0};
+  make(measure);
+  Arena arena{memory.reserve(measure.used), 0};
+  return make(arena);
+}
 
 }  // namespace
 }  // namespace fastot

@@ -58,7 +58,9 @@ struct SolveJob {
   double accuracy;  // The error that rounding must stay under: tol, or its default at tol 0.
   Index max_iter;
   Array init;           // Column potentials; null data for a cold start.
-  Index memory_budget;  // Bytes that may hold a cost matrix built from points.
+  int stages_after_init;  // If not 0, `init` is a start for this many last stages.
+ bool ordered;  // The clouds are in spatial order.
+ Index memory_budget;  // Bytes that may hold a cost matrix built from points.
   double *f, *g;        // Contiguous outputs, one row or entry per problem.
   View value, mass, error;
   Index* n_iter;

@@ -9,8 +9,7 @@
 // that constant have closed forms (solution.hpp), so a mass of 1e-300 is solved like any other.
 #pragma once
 
-#include "solver/exact_cost.hpp"
-#include "solver/sweep.hpp"
+#include "solver/tiles.hpp"
 
 namespace fastot {
 namespace {
@@ -78,7 +77,8 @@ struct SemiDual {
   // Evaluates at point.g. `nearby` is an earlier point, or null.
   FASTOT_DRIVER void evaluate(Iterate& point, const Iterate* nearby) {
     fold_weights(b, point.g, bias);
-    Sweep sweep = sweep_from(nearby, SweepKind::kMarginal, point.marginal);
+    point.column_mean = b.mean(team, point.g, kappa_b());
+Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
     sweep.softmin = point.softmin;
     geometry.sweep(sweep);
     point.row_mean = a.mean(team, point.softmin, kappa_a());
@@ -87,19 +87,19 @@ struct SemiDual {
       sweep.guess = point.softmin;
       geometry.sweep(sweep);
     }
-    point.column_mean = b.mean(team, point.g, kappa_b());
+    
     judge(point, a.held() ? 1 : exp(kappa_a() * (point.row_mean - sweep.level)));
   }
 
   // A piece of the Hessian at `point`, whose bias must be the one folded last.
   FASTOT_DRIVER void curvature(const Iterate& point, SweepKind kind, const double* probe,
                                double* out) {
-    Sweep sweep = sweep_from(&point, kind, out);
+    Sweep sweep = sweep_at(point, &point, kind, out);
     sweep.probe = probe;
     geometry.sweep(sweep);
   }
 
-  FASTOT_DRIVER Sweep sweep_from(const Iterate* point, SweepKind kind, double* out) const {
+  FASTOT_DRIVER Sweep sweep_at(const Iterate& point, const Iterate* nearby, SweepKind kind, double* out) const {
     Sweep sweep{};
     sweep.kind = kind;
     sweep.precise = precise;
@@ -109,9 +109,13 @@ struct SemiDual {
     sweep.log_weight = a.log_weight;
     sweep.bias = bias;
     sweep.columns = out;
-    if (point && is_finite(point->row_mean)) {
-      sweep.level = point->row_mean;
-      sweep.guess = point->softmin;
+    sweep.g = point.g;
+sweep.column_weight = b.weight;
+sweep.column_kappa = kappa_b();
+sweep.column_level = point.column_mean;
+if (nearby && is_finite(nearby->row_mean)) {
+      sweep.level = nearby->row_mean;
+      sweep.guess = nearby->softmin;
     }
     return sweep;
   }
@@ -126,7 +130,8 @@ struct SemiDual {
     // An exponent is off by about rounding * (|softmin| + |g| + offset) / reg. Past `limit` that
     // is no small error, and even a point with almost no weight could hold the whole plan.
     const double limit = 0.1 * reg / rounding;
-    double* lost = chosen;
+    const double skipped = geometry.skips_tiles() ? 64 * skipped_share(precise) : 0;
+double* lost = chosen;
     const auto sums =
         team.template sum<5>(larger(rows(), columns()), [=] FASTOT_LAMBDA(At at, V* total) {
           if (at.first < n) {
@@ -143,7 +148,7 @@ struct SemiDual {
             const V log_target = at(wb.log_weight) - kb * (g - p.column_mean);
             const V target = kb > 0 ? at.exp(log_target) : at(wb.weight);
             const V marginal = at(p.marginal) * rescale;
-            const auto trusted = (at(p.marginal) > floor) & (at(wb.weight) > 0);
+            const auto trusted = (at(p.marginal) > floor) & (marginal >= skipped * target) & (at(wb.weight) > 0);
             // A column where neither the plan nor the target has any mass waits for the end.
             const V missing = trusted ? V{} : (target > floor ? at.all(1) : V{});
             at.set(p.marginal, marginal);
@@ -170,7 +175,7 @@ struct SemiDual {
     }
   }
 
-  // Takes the step of the columns that underflowed from their exact soft minima.
+  // Columns that underflowed, or were mostly skipped, take their step from exact soft minima.
   FASTOT_DRIVER void step_lost_columns(const Iterate& point) {
     const Iterate p = point;
     const double ka = kappa_a(), kb = kappa_b(), blur = reg;

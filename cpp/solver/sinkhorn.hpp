@@ -40,8 +40,12 @@ struct Sinkhorn {
   // Leaves `current` at the requested reg. With `warm`, current.g is the start.
   FASTOT_DRIVER void run(bool warm) {
     infeasible = false;
-    if (warm) begin_stage(0, false);
-    if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
+    if (warm && job.stages_after_init > 0) {
+      descend(job.stages_after_init - 1, false);
+    } else {
+      if (warm) begin_stage(0, false);
+      if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
+    }
     converge();
     // The error cannot see a column whose weight is below the tolerance, so extrapolation may
     // leave its potential anywhere. A plain step brings every column to its best response.
@@ -57,20 +61,22 @@ struct Sinkhorn {
     anneal_tightly();
   }
 
-  // Loose stages, on at most half of the steps that are left.
   FASTOT_DRIVER void anneal() {
-    const Index limit = n_iter + (job.max_iter - n_iter) / 2;
-    const double spread = survey.mean - survey.lowest;
-    int stage = first_stage(spread, job.problems.reg);
-    stage = static_cast<int>(smaller<Index>(stage, limit - n_iter));
+    const Index stages = first_stage(survey.mean - survey.lowest, job.problems.reg);
     reset(current.g);
+    descend(static_cast<int>(smaller(stages, (job.max_iter - n_iter) / 2)), true);
+  }
+
+  // Loose stages from `stage` down, on at most half of the steps that are left.
+  FASTOT_DRIVER void descend(int stage, bool may_thin) {
+    const Index limit = n_iter + (job.max_iter - n_iter) / 2;
     // While the plan is broad, a sample of the rows says as much about g as all of them do.
     const Weights all_rows = dual.a;
     const auto is_broad = [&] {
-      return stage > 0 && stage_reg(job.problems.reg, stage) > spread / 100;
+      return stage > 0 && stage_reg(job.problems.reg, stage) > (survey.mean - survey.lowest) / 100;
     };
-    bool thinned =
-        is_broad() && !survey.has_forbidden && few_rows.thin(dual.team, all_rows, dual.b.size);
+    bool thinned = may_thin && is_broad() && !survey.has_forbidden && dual.geometry.skips_empty_rows() &&
+                   few_rows.thin(dual.team, all_rows, dual.b.size);
     if (thinned) dual.a = few_rows;
     begin_stage(stage, false);
     while (stage > 0) {
@@ -109,7 +115,7 @@ struct Sinkhorn {
         mark = current.error;
         waited = 0;
       }
-      if (n_iter >= limit || infeasible || (waited > kPatience && tol > 0)) return false;
+      if (n_iter >= limit || !has_budget() || (waited > kPatience && tol > 0)) return false;
       anderson.remember(current);
       if (anderson.depth() == 0) {
         step_plainly();

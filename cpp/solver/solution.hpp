@@ -56,9 +56,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   }
 
   FASTOT_DRIVER bool starts_in_float32() const {
-    const Problems& problems = job.problems;
-    const bool single = problems.x.view.single && (dual.cost.given() || problems.y.view.single);
-    return single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 1e-6;
+    return job.value.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 1e-6;
   }
 
   // Sets aside the points that have no allowed partner. Returns false if that is all of them.

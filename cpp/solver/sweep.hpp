@@ -21,26 +21,40 @@ struct Sweep {
   double reg, kappa, level;
   const double *weight, *log_weight;
   const double* bias;
+ // For skipping tiles: the parts of the bias, and of the columns' targets.
+ const double *g, *column_weight;
+ double column_kappa, column_level;
   const double* guess;  // An earlier softmin, or null.
   const double* probe;
   double* softmin;
   double* columns;
 
-  FASTOT_SHARED double row_mass(Index row, double row_softmin) const {
-    if (kappa == 0 || weight[row] == 0) return weight[row];
-    // The cap only bites when `level` is far off, and then the driver sweeps again.
-    return exp(smaller(log_weight[row] - kappa * (row_softmin - level), 40.0));
+  // For a row of terms 2^((bias - cost) log2(e) / reg + shift), with their sum and their product
+  // with the probe (or 1): the factor that they enter the columns with.
+  FASTOT_SHARED double finish_row(Index row, double shift, double sum, double dot, bool writes) const {
+    if (weight[row] == 0) return 0;
+    const bool is_marginal = kind == SweepKind::kMarginal;
+    double mass = weight[row];
+    if (kappa > 0 || (is_marginal && writes)) {
+      const double minimum = reg * (shift * (1 / kLog2E) - log(sum));
+      if (is_marginal && writes) softmin[row] = minimum;
+      // The cap only bites when `level` is far off, and then the driver sweeps again.
+      if (kappa > 0) mass = exp(smaller(log_weight[row] - kappa * (minimum - level), 40.0));
+    }
+    return is_marginal ? mass / sum : mass * dot / (sum * sum);
   }
 };
 
 // Below this a column's sum may have lost terms to underflow.
 FASTOT_SHARED double column_floor(bool precise) { return precise ? 0x1p-900 : 0x1p-70; }
 
+constexpr double kLeastRowSum = 0x1p-16;
+
 // A row is exponentiated with its last softmin as the shift, and redone with its maximum if the
 // sum leaves this range.
 template <class Real>
 FASTOT_SHARED bool is_safe_row_sum(Real sum) {
-  return sum > Real(0x1p-20) && sum < Real(0x1p24);
+  return sum > Real(kLeastRowSum) && sum < Real(0x1p24);
 }
 
 }  // namespace
