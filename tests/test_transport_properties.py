@@ -56,6 +56,37 @@ def test_streaming_gives_what_a_stored_cost_gives(native, rng, dtype, metric, mo
     assert audit_result(streamed, costs(x, y, metric)).marginal_error <= 1e-4
 
 
+@pytest.mark.parametrize(
+    ("metric", "d", "sharpness", "unbalanced"),
+    [
+        ("sqeuclidean", 3, 0.02, None),
+        ("sqeuclidean", 2, 0.001, None),
+        ("sqeuclidean", 2, 0.002, 0.3),
+        ("sqeuclidean", 1, 0.003, (np.inf, 1)),
+        ("euclidean", 2, 0.01, None),
+        ("cityblock", 3, 0.01, (1, np.inf)),
+        ("cosine", 3, 0.003, None),
+    ],
+)
+def test_large_clouds_through_coarse_starts_and_skipped_tiles(
+    native, rng, dtype, metric, d, sharpness, unbalanced
+):
+    n, m = (4200, 4500) if native.backend == "cuda" else (1600, 1777)
+    x, y = (
+        np.asarray(rng.normal(size=(k, d)) + 3 * rng.integers(2, size=(k, d)), dtype)
+        for k in (n, m)
+    )
+    a, b = (rng.gamma(2, size=k) * (rng.random(k) < 0.9) for k in (n, m))
+    a, b, cost = a / a.sum(), b / b.sum(), costs(x, y, metric)
+    options = {"reg": sharpness * cost.mean(), "metric": metric, "unbalanced": unbalanced}
+    result = native.solve_sample(x, y, a, b, **options)
+    tol = 1e-4 if dtype == np.float32 else 1e-6
+    assert audit_result(result, cost, a, b, unbalanced).marginal_error <= tol
+    again = native.solve_sample(np.stack([x, x]), y, a, b, init=result, **options)
+    assert again.n_iter.max() <= 2
+    assert_allclose(again.value, result.value, rtol=1e-5)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_invariances(api, seed):
     rng = np.random.default_rng(seed)

@@ -13,7 +13,8 @@ constexpr Index kMostFusedDimensions = 8;
 
 class CpuGeometry {
  public:
-  CpuGeometry(CpuTeam& team, Index memory_budget, bool ordered) : team_(team), budget_(memory_budget), ordered_(ordered) {}
+  CpuGeometry(CpuTeam& team, Index memory_budget, bool ordered)
+      : team_(team), budget_(memory_budget), ordered_(ordered) {}
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
@@ -22,8 +23,8 @@ class CpuGeometry {
   }
 
   bool skips_tiles() const { return ordered_; }
- bool skips_empty_rows() const { return true; }
- double roughness() const { return rounding_growth(cost_); }
+  bool skips_empty_rows() const { return true; }
+  double roughness() const { return rounding_growth(cost_); }
   double offset() const { return rounding_offset(cost_); }
 
   Survey survey(const Weights& a, const Weights& b) {
@@ -47,15 +48,15 @@ class CpuGeometry {
     if (kernels.source.n == 0) kernels = prepare<Real>();
     const Index size = padded(cost_.m), row_groups = groups(cost_.n, kRows);
     const bool skipping = ordered_ && sweep.guess;
- const Index column_tiles = groups(cost_.m, kTile), row_tiles = groups(cost_.n, kTile);
- const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : row_groups);
+    const Index column_tiles = groups(cost_.m, kTile), row_tiles = groups(cost_.n, kTile);
+    const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : row_groups);
     const Index panel_size = kernels.build_panel ? kPanelRows * size : 0;
     Real *bias, *probe, *terms, *columns, *panels;
     Tile* tiles;
- Spans::Span* spans;
- double* totals = with_scratch(scratch_, [&](Arena& arena) {
- tiles = arena.take<Tile>(skipping ? row_tiles + column_tiles : 0);
- spans = arena.take<Spans::Span>(parts * (column_tiles + 8));
+    Spans::Span* spans;
+    double* totals = with_scratch(scratch_, [&](Arena& arena) {
+      tiles = arena.take<Tile>(skipping ? row_tiles + column_tiles : 0);
+      spans = arena.take<Spans::Span>(parts * (column_tiles + 8));
       bias = arena.take<Real>(size);
       probe = arena.take<Real>(sweep.probe ? size : 0);
       terms = arena.take<Real>(parts * kRows * size);
@@ -77,8 +78,14 @@ class CpuGeometry {
       group.bias = bias;
       group.terms = terms + part * kRows * size;
       group.columns = columns + part * size;
-      SweepPart<Real> work{sweep, kernels, probe, group, panels + part * panel_size,
-                           totals + part * size, skipping ? tiles : nullptr, cost_.metric};
+      SweepPart<Real> work{sweep,
+                           kernels,
+                           probe,
+                           group,
+                           panels + part * panel_size,
+                           totals + part * size,
+                           skipping ? tiles : nullptr,
+                           cost_.metric};
       // Regions skip unevenly, so threads then take turns along the rows.
       const Index begin = skipping ? part * kTile : row_groups * part / parts * kRows;
       const Index end = (skipping ? row_groups : row_groups * (part + 1) / parts) * kRows;
@@ -140,7 +147,7 @@ class CpuGeometry {
 
   CpuTeam& team_;
   Index budget_;
- bool ordered_;
+  bool ordered_;
   ExactCost cost_{};
   bool backwards_ = false;
   RowKernels<float> single_{};

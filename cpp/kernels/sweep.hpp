@@ -40,8 +40,8 @@ template <class Real>
 struct RowGroup {
   Real sharpness;
   Spans spans;
- const Real* bias;
- Real *terms, *columns;  // The terms of kRows rows lie vector by vector, side by side.
+  const Real* bias;
+  Real *terms, *columns;  // The terms of kRows rows lie vector by vector, side by side.
   Real shift[kRows], sum[kRows];
   Real factor[kRows];  // Of the rows that are in `terms` and not yet in `columns`.
 };
@@ -58,7 +58,8 @@ void exponentiate(const CostSource& source, Index first, RowGroup<Real>& shared)
   const Rows rows(source, first);
   const RowGroup<Real> group = shared;
   Vec<Real> sum[kRows] = {};
-  for_columns<Real>(rows, group.spans, [&](Index j, const Vec<Real>* cost) __attribute__((always_inline)) {
+  for_columns<Real>(
+      rows, group.spans, [&](Index j, const Vec<Real>* cost) __attribute__((always_inline)) {
         Real* terms = group.terms + j * kRows;
         if constexpr (kAddPrevious) add_to_columns(terms, group.factor, group.columns + j);
         const Vec<Real> bias = load(group.bias + j);

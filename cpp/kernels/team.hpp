@@ -103,7 +103,9 @@ struct CpuTeam {
     for (Index item = 0; item < count; ++item) f(item);
   }
 
-  void sort(const std::uint64_t* keys, Index* order, Index count) { sort_by_key(keys, order, count); }
+  void sort(const std::uint64_t* keys, Index* order, Index count) {
+    sort_by_key(keys, order, count);
+  }
 
   template <class F>
   void tasks(Index count, F f) {

@@ -108,7 +108,8 @@ Summary with_solvers(const SolveJob& job, Monitor& monitor, F f) {
 Summary solve(const SolveJob& job, Monitor& monitor) {
   const Index count = job.problems.batch.count;
   if (count == 1) {
-    return with_solvers(job, monitor, [](TeamSolver& solver, Index) { return solver.solve(0, nullptr); });
+    return with_solvers(job, monitor,
+                        [](TeamSolver& solver, Index) { return solver.solve(0, nullptr); });
   }
   // Bad input anywhere in a batch is refused before any problem is solved.
   Memory memory;

@@ -115,9 +115,11 @@ struct OrderedCloud {
       for (Index i = first; i < end; ++i) mass += c.weights[i];
       for (Index k = 0; k < c.d && cell < c.cells; ++k) {
         double centre = 0;
-        for (Index i = first; i < end && mass > 0; ++i) centre += c.weights[i] / mass * coordinate(i, k);
+        for (Index i = first; i < end && mass > 0; ++i)
+          centre += c.weights[i] / mass * coordinate(i, k);
         for (Index i = first; i < end && mass > 0; ++i) {
-          if (c.weights[i] > 0) cost += c.weights[i] / mass * add_term(metric, 0.0, coordinate(i, k) - centre);
+          if (c.weights[i] > 0)
+            cost += c.weights[i] / mass * add_term(metric, 0.0, coordinate(i, k) - centre);
         }
         c.centroids[cell * c.d + k] = centre;
       }
@@ -176,11 +178,12 @@ struct Multiscale {
     x.sort(team, cost.x, a);
     y.sort(team, cost.y, b);
     const double least = 1e-3 * given.reg;
-    const double cell_cost =
-        larger(x.gather(team, view_of(given.x, given.batch, problem), cost.x, a, given.metric, least),
-               y.gather(team, view_of(given.y, given.batch, problem), cost.y, b, given.metric, least));
+    const double cell_cost = larger(
+        x.gather(team, view_of(given.x, given.batch, problem), cost.x, a, given.metric, least),
+        y.gather(team, view_of(given.y, given.batch, problem), cost.y, b, given.metric, least));
 
-    SolveJob fine = job_between(x.size, x.points, x.weights, x.potential, y.size, y.points, y.weights, y.potential);
+    SolveJob fine = job_between(x.size, x.points, x.weights, x.potential, y.size, y.points,
+                                y.weights, y.potential);
     fine.ordered = true;
     fine.value = advanced(job.value, problem);
     fine.mass = advanced(job.mass, problem);
@@ -210,7 +213,7 @@ struct Multiscale {
     SolveJob coarse = job_between(x.cells, x.centroids, x.cell_weights, x.cell_potential, y.cells,
                                   y.centroids, y.cell_weights, y.cell_potential);
     coarse.problems.reg = stage_reg(job.problems.reg, stage);
-    coarse.tol = coarse.accuracy = stage > 0 ? kStageTolerance / 4 : larger(job.accuracy / 2, 2e-4);
+    coarse.tol = coarse.accuracy = kStageTolerance / 2;
     coarse.max_iter = 500;
     if (solve(coarse).status != Status::kOk) return false;
     // One step with the fine targets as rows gives their best response to the coarse sources.
@@ -220,7 +223,7 @@ struct Multiscale {
     spread.problems.reg = coarse.problems.reg;
     spread.init = unbatched(x.cell_potential, 0);
     spread.ordered = true;
-    spread.tol = spread.accuracy = kStageTolerance;
+    spread.tol = spread.accuracy = kBroadStageTolerance;
     spread.max_iter = 1;
     return solve(spread).status == Status::kOk;
   }
@@ -240,7 +243,8 @@ struct Multiscale {
     part.init = Array{};
     part.f = f;
     part.g = g;
-    part.value = part.mass = part.error = {reinterpret_cast<char*>(discarded), job.value.single, 0, 1};
+    part.value = part.mass =
+        part.error = {reinterpret_cast<char*>(discarded), job.value.single, 0, 1};
     part.n_iter = reinterpret_cast<Index*>(discarded + 1);
     part.converged = reinterpret_cast<bool*>(discarded);
     return part;

@@ -57,11 +57,11 @@ struct SolveJob {
   double tol;       // 0 runs max_iter steps.
   double accuracy;  // The error that rounding must stay under: tol, or its default at tol 0.
   Index max_iter;
-  Array init;           // Column potentials; null data for a cold start.
+  Array init;             // Column potentials; null data for a cold start.
   int stages_after_init;  // If not 0, `init` is a start for this many last stages.
- bool ordered;  // The clouds are in spatial order.
- Index memory_budget;  // Bytes that may hold a cost matrix built from points.
-  double *f, *g;        // Contiguous outputs, one row or entry per problem.
+  bool ordered;           // The clouds are in spatial order.
+  Index memory_budget;    // Bytes that may hold a cost matrix built from points.
+  double *f, *g;          // Contiguous outputs, one row or entry per problem.
   View value, mass, error;
   Index* n_iter;
   bool* converged;

@@ -7,7 +7,10 @@ namespace fastot {
 namespace {
 
 constexpr double kStageRatio = 3;
-constexpr double kStageTolerance = 3e-2;
+
+// An error in the broad shape of g is cheap to remove early and very slow later, so only the stages
+// whose blur spans much of the data are loose.
+constexpr double kBroadStageTolerance = 3e-2, kStageTolerance = 1e-3;
 
 // Potentials keep offsets as large as the first stage's reg, and these must leave digits for the
 // last stage, even if some costs are 1e30.

@@ -78,7 +78,7 @@ struct SemiDual {
   FASTOT_DRIVER void evaluate(Iterate& point, const Iterate* nearby) {
     fold_weights(b, point.g, bias);
     point.column_mean = b.mean(team, point.g, kappa_b());
-Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
+    Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
     sweep.softmin = point.softmin;
     geometry.sweep(sweep);
     point.row_mean = a.mean(team, point.softmin, kappa_a());
@@ -87,7 +87,7 @@ Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
       sweep.guess = point.softmin;
       geometry.sweep(sweep);
     }
-    
+
     judge(point, a.held() ? 1 : exp(kappa_a() * (point.row_mean - sweep.level)));
   }
 
@@ -99,7 +99,8 @@ Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
     geometry.sweep(sweep);
   }
 
-  FASTOT_DRIVER Sweep sweep_at(const Iterate& point, const Iterate* nearby, SweepKind kind, double* out) const {
+  FASTOT_DRIVER Sweep sweep_at(const Iterate& point, const Iterate* nearby, SweepKind kind,
+                               double* out) const {
     Sweep sweep{};
     sweep.kind = kind;
     sweep.precise = precise;
@@ -110,10 +111,10 @@ Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
     sweep.bias = bias;
     sweep.columns = out;
     sweep.g = point.g;
-sweep.column_weight = b.weight;
-sweep.column_kappa = kappa_b();
-sweep.column_level = point.column_mean;
-if (nearby && is_finite(nearby->row_mean)) {
+    sweep.column_weight = b.weight;
+    sweep.column_kappa = kappa_b();
+    sweep.column_level = point.column_mean;
+    if (nearby && is_finite(nearby->row_mean)) {
       sweep.level = nearby->row_mean;
       sweep.guess = nearby->softmin;
     }
@@ -131,7 +132,7 @@ if (nearby && is_finite(nearby->row_mean)) {
     // is no small error, and even a point with almost no weight could hold the whole plan.
     const double limit = 0.1 * reg / rounding;
     const double skipped = geometry.skips_tiles() ? 64 * skipped_share(precise) : 0;
-double* lost = chosen;
+    double* lost = chosen;
     const auto sums =
         team.template sum<5>(larger(rows(), columns()), [=] FASTOT_LAMBDA(At at, V* total) {
           if (at.first < n) {
@@ -148,7 +149,8 @@ double* lost = chosen;
             const V log_target = at(wb.log_weight) - kb * (g - p.column_mean);
             const V target = kb > 0 ? at.exp(log_target) : at(wb.weight);
             const V marginal = at(p.marginal) * rescale;
-            const auto trusted = (at(p.marginal) > floor) & (marginal >= skipped * target) & (at(wb.weight) > 0);
+            const auto trusted =
+                (at(p.marginal) > floor) & (marginal >= skipped * target) & (at(wb.weight) > 0);
             // A column where neither the plan nor the target has any mass waits for the end.
             const V missing = trusted ? V{} : (target > floor ? at.all(1) : V{});
             at.set(p.marginal, marginal);

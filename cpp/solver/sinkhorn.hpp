@@ -67,7 +67,7 @@ struct Sinkhorn {
     descend(static_cast<int>(smaller(stages, (job.max_iter - n_iter) / 2)), true);
   }
 
-  // Loose stages from `stage` down, on at most half of the steps that are left.
+  // The stages from `stage` down, on at most half of the steps that are left.
   FASTOT_DRIVER void descend(int stage, bool may_thin) {
     const Index limit = n_iter + (job.max_iter - n_iter) / 2;
     // While the plan is broad, a sample of the rows says as much about g as all of them do.
@@ -75,13 +75,15 @@ struct Sinkhorn {
     const auto is_broad = [&] {
       return stage > 0 && stage_reg(job.problems.reg, stage) > (survey.mean - survey.lowest) / 100;
     };
-    bool thinned = may_thin && is_broad() && !survey.has_forbidden && dual.geometry.skips_empty_rows() &&
+    bool thinned = may_thin && is_broad() && !survey.has_forbidden &&
+                   dual.geometry.skips_empty_rows() &&
                    few_rows.thin(dual.team, all_rows, dual.b.size);
     if (thinned) dual.a = few_rows;
     begin_stage(stage, false);
     while (stage > 0) {
+      const double tol = is_broad() ? kBroadStageTolerance : kStageTolerance;
       --stage;
-      accelerate(larger(kStageTolerance, job.tol), limit - stage);
+      accelerate(larger(tol, job.tol), limit - stage);
       move(current.step, 1);
       exchange(current.g, trial.g);
       const bool widens = thinned && !is_broad();
@@ -90,7 +92,7 @@ struct Sinkhorn {
     }
   }
 
-  // The last resort, for a little mass that has to cross a gap of many times reg: loose stages
+  // The last resort, for a little mass that has to cross a gap of many times reg: early stages
   // overlook it and later ones cannot move it. So every stage is solved to the final tolerance.
   FASTOT_DRIVER void anneal_tightly() {
     dual.precise = true;

@@ -21,9 +21,9 @@ struct Sweep {
   double reg, kappa, level;
   const double *weight, *log_weight;
   const double* bias;
- // For skipping tiles: the parts of the bias, and of the columns' targets.
- const double *g, *column_weight;
- double column_kappa, column_level;
+  // For skipping tiles: the parts of the bias, and of the columns' targets.
+  const double *g, *column_weight;
+  double column_kappa, column_level;
   const double* guess;  // An earlier softmin, or null.
   const double* probe;
   double* softmin;
@@ -31,7 +31,8 @@ struct Sweep {
 
   // For a row of terms 2^((bias - cost) log2(e) / reg + shift), with their sum and their product
   // with the probe (or 1): the factor that they enter the columns with.
-  FASTOT_SHARED double finish_row(Index row, double shift, double sum, double dot, bool writes) const {
+  FASTOT_SHARED double finish_row(Index row, double shift, double sum, double dot,
+                                  bool writes) const {
     if (weight[row] == 0) return 0;
     const bool is_marginal = kind == SweepKind::kMarginal;
     double mass = weight[row];

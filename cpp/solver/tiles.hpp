@@ -83,16 +83,17 @@ FASTOT_SHARED Tile describe_tile(const double* points, Index d, Index first, Ind
 // Writes the tiles of the rows and then those of the columns. An entry is measured against its
 // column's target, which is why a relaxed side's potential is stretched.
 template <class Team>
-FASTOT_DRIVER void describe_tiles(Team& team, const ExactCost cost, const Sweep sweep, Tile* tiles) {
+FASTOT_DRIVER void describe_tiles(Team& team, const ExactCost cost, const Sweep sweep,
+                                  Tile* tiles) {
   const Index row_tiles = groups(cost.n, kTile);
   team.items(row_tiles + groups(cost.m, kTile), [=] FASTOT_LAMBDA(Index tile) {
     const bool is_row = tile < row_tiles;
     const Index first = (is_row ? tile : tile - row_tiles) * kTile;
     const double stretch = is_row ? 0 : sweep.reg * sweep.column_kappa;
-    tiles[tile] = describe_tile(is_row ? cost.x : cost.y, cost.d, first,
-                                smaller(first + kTile, is_row ? cost.n : cost.m),
-                                is_row ? sweep.weight : sweep.column_weight,
-                                is_row ? sweep.guess : sweep.g, 1 + stretch, -stretch * sweep.column_level);
+    tiles[tile] = describe_tile(
+        is_row ? cost.x : cost.y, cost.d, first, smaller(first + kTile, is_row ? cost.n : cost.m),
+        is_row ? sweep.weight : sweep.column_weight, is_row ? sweep.guess : sweep.g, 1 + stretch,
+        -stretch * sweep.column_level);
   });
 }
 
@@ -107,8 +108,10 @@ FASTOT_SHARED bool is_negligible(const Tile& p, const Tile& q, Metric metric, do
   const double factor = metric == Metric::kEuclidean ? 1 / (cost + 1e-300) : 2;
   double bound = p.top + q.top - cost;
   for (int k = 0; k < kSpatialDimensions; ++k) {
-    const double tangent = metric == Metric::kCityblock ? (gap[k] > 0) - (gap[k] < 0) : factor * gap[k];
-    bound += p.half_width[k] * fabs(p.slope[k] - tangent) + q.half_width[k] * fabs(q.slope[k] + tangent);
+    const double tangent =
+        metric == Metric::kCityblock ? (gap[k] > 0) - (gap[k] < 0) : factor * gap[k];
+    bound +=
+        p.half_width[k] * fabs(p.slope[k] - tangent) + q.half_width[k] * fabs(q.slope[k] + tangent);
   }
   return bound < level;
 }
