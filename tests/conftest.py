@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import emulation
 import fastot
 
 ROOT = Path(__file__).parent.parent
@@ -23,8 +24,36 @@ CALLS = (
 )
 
 
-@pytest.fixture(params=["cpu", "numpy"])
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--emulate", metavar="MODULE", help="a _cuda built with FASTOT_CUDA=EMULATE")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--emulate"):
+        emulation.install(path)
+    if config.getoption("--require-gpu"):
+        fastot.gpu.load()
+
+
+@pytest.fixture
+def cupy():
+    try:
+        return fastot.gpu.load()[0]
+    except RuntimeError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def real_gpu(cupy, request):
+    if request.config.getoption("--emulate"):
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(params=["cpu", "numpy", "cuda"])
 def backend(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
     return request.param
 
 

@@ -10,9 +10,6 @@ namespace {
 
 constexpr Index kBlock = 128;
 
-// A responsibility below this share of its component's weight is lost in the sums' rounding.
-constexpr double kNegligible = 1e-16;
-
 // One thread's share of a pass over the points.
 struct MixturePart {
   const MixtureJob& job;
@@ -102,7 +99,7 @@ struct MixturePart {
   void add_moments(Index k) {
     double* mass = terms + k * kBlock;
     Doubles total = load(masses + k * kLanes<double>);
-    const double cutoff = kNegligible * job.mixing[k];
+    const double cutoff = kNegligibleShare * job.mixing[k];
     for (Index p = 0; p < kBlock; p += kLanes<double>) {
       const Doubles kept = load(mass + p) > cutoff ? load(mass + p) * load(weights + p) : Doubles{};
       store(mass + p, kept);

@@ -24,7 +24,7 @@ struct Anderson {
   int seen;
   double gram[kMemory][kMemory], overlap[kMemory];
 
-  FASTOT_DRIVER Anderson(Team& team, Arena& arena, Index columns)
+  FASTOT_LAYOUT Anderson(Team& team, Arena& arena, Index columns)
       : team(team),
         size(columns),
         last_update(arena.take(size)),
@@ -36,7 +36,7 @@ struct Anderson {
   FASTOT_DRIVER void forget() { seen = 0; }
   FASTOT_DRIVER int depth() const { return smaller(seen - 1, kMemory); }
 
-  FASTOT_DRIVER void remember(const Iterate& point) {
+  FASTOT_STAGE void remember(const Iterate& point) {
     const Iterate p = point;
     const Index stride = size;
     const int slot = (seen + kMemory - 1) % kMemory;
@@ -69,7 +69,7 @@ struct Anderson {
     }
   }
 
-  FASTOT_DRIVER void propose(double* g) {
+  FASTOT_STAGE void propose(double* g) {
     const Totals<kMemory> mix = least_squares();
     const Index stride = size;
     const int count = depth();

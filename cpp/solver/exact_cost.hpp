@@ -127,8 +127,8 @@ struct ExactCost {
   // softmin[i] = -reg log sum_j exp((bias[j] - cost[i, j]) / reg), for the rows with chosen[i] != 0
   // or, if `chosen` is null, for all. It is infinite for a row with no allowed partner.
   template <class Team>
-  FASTOT_DRIVER void soft_minima(Team& team, const double* bias, double reg, const double* chosen,
-                                 double* softmin) const {
+  FASTOT_STAGE void soft_minima(Team& team, const double* bias, double reg, const double* chosen,
+                                double* softmin) const {
     const ExactCost cost = *this;
     team.tasks(groups(n, kRows), [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index task) {
       cost.soft_minima_of_rows(worker, task * kRows, bias, reg, chosen, softmin);

@@ -5,6 +5,9 @@
 
 namespace fastot {
 
+// A responsibility below this share of its component's weight is lost in the sums' rounding.
+constexpr double kNegligibleShare = 1e-16;
+
 // One pass over the points. Each output that is not null is written.
 struct MixtureJob {
   Index n, d, components;

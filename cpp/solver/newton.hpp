@@ -23,7 +23,7 @@ struct Newton {
   SemiDual<Team, Geometry>& dual;
   Vectors vectors;
 
-  FASTOT_DRIVER Newton(SemiDual<Team, Geometry>& dual, Arena& arena) : dual(dual) {
+  FASTOT_LAYOUT Newton(SemiDual<Team, Geometry>& dual, Arena& arena) : dual(dual) {
     const Index size = dual.columns();
     vectors = {arena.take(size), arena.take(size), arena.take(size),
                arena.take(size), arena.take(size), arena.take(size)};
@@ -31,7 +31,7 @@ struct Newton {
 
   // The step from `point`, in units of reg. Each column is damped by `caution` times its own error
   // and its share of the whole, which keeps every entry within 1 / caution, whatever its weight.
-  FASTOT_DRIVER const double* direction(const Iterate& point, double caution) {
+  FASTOT_STAGE const double* direction(const Iterate& point, double caution) {
     Team& team = dual.team;
     const Iterate p = point;
     const Vectors v = vectors;

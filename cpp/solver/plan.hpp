@@ -219,7 +219,7 @@ struct PlanReader {
   const PlanJob& job;
   PlanRows plan;
 
-  FASTOT_DRIVER PlanReader(Team& team, Arena& arena, const PlanJob& job) : team(team), job(job) {
+  FASTOT_LAYOUT PlanReader(Team& team, Arena& arena, const PlanJob& job) : team(team), job(job) {
     const Problems& problems = job.problems;
     const Index rows = padded(job.transposed ? problems.m : problems.n);
     const Index columns = padded(job.transposed ? problems.n : problems.m);
@@ -235,7 +235,7 @@ struct PlanReader {
     plan.buffers = arena.take(team.slots() * 2 * kRows * columns);
   }
 
-  FASTOT_DRIVER bool has_operand() const {
+  FASTOT_LAYOUT bool has_operand() const {
     return job.op == PlanOp::kApply || job.op == PlanOp::kAverage;
   }
 

@@ -24,15 +24,21 @@
 #define FASTOT_WORKER __device__
 #ifdef FASTOT_DRIVER_ON_DEVICE
 #define FASTOT_DRIVER __device__
+#define FASTOT_STAGE __device__ __noinline__
+#define FASTOT_LAYOUT __host__ __device__
 #define FASTOT_LAMBDA
 #else
 #define FASTOT_DRIVER
+#define FASTOT_STAGE
+#define FASTOT_LAYOUT
 #define FASTOT_LAMBDA __device__
 #endif
 #else
 #define FASTOT_SHARED inline  // Runs anywhere.
 #define FASTOT_WORKER         // Runs where the data is.
 #define FASTOT_DRIVER         // Runs where the decisions are made.
+#define FASTOT_STAGE          // The same, and too large to copy into each caller.
+#define FASTOT_LAYOUT         // The same, and on the host too, to measure scratch memory.
 #define FASTOT_LAMBDA         // Marks work that a driver hands to its team.
 #endif
 

@@ -49,7 +49,7 @@ struct SemiDual {
   bool precise;
   double *bias, *row_bias, *chosen, *exact;
 
-  FASTOT_DRIVER SemiDual(Team& team, Geometry& geometry, Arena& arena, const Problems& problems)
+  FASTOT_LAYOUT SemiDual(Team& team, Geometry& geometry, Arena& arena, const Problems& problems)
       : team(team), geometry(geometry), reg(problems.reg), precise(false) {
     a.reserve(arena, problems.n);
     b.reserve(arena, problems.m);
@@ -60,8 +60,8 @@ struct SemiDual {
     exact = arena.take(columns());
   }
 
-  FASTOT_DRIVER Index rows() const { return padded(a.size); }
-  FASTOT_DRIVER Index columns() const { return padded(b.size); }
+  FASTOT_LAYOUT Index rows() const { return padded(a.size); }
+  FASTOT_LAYOUT Index columns() const { return padded(b.size); }
   FASTOT_DRIVER double kappa_a() const { return 1 / (a.rho + reg); }
   FASTOT_DRIVER double kappa_b() const { return 1 / b.rho; }
 
@@ -75,7 +75,7 @@ struct SemiDual {
   }
 
   // Evaluates at point.g. `nearby` is an earlier point, or null.
-  FASTOT_DRIVER void evaluate(Iterate& point, const Iterate* nearby) {
+  FASTOT_STAGE void evaluate(Iterate& point, const Iterate* nearby) {
     fold_weights(b, point.g, bias);
     point.column_mean = b.mean(team, point.g, kappa_b());
     Sweep sweep = sweep_at(point, nearby, SweepKind::kMarginal, point.marginal);
@@ -92,8 +92,8 @@ struct SemiDual {
   }
 
   // A piece of the Hessian at `point`, whose bias must be the one folded last.
-  FASTOT_DRIVER void curvature(const Iterate& point, SweepKind kind, const double* probe,
-                               double* out) {
+  FASTOT_STAGE void curvature(const Iterate& point, SweepKind kind, const double* probe,
+                              double* out) {
     Sweep sweep = sweep_at(point, &point, kind, out);
     sweep.probe = probe;
     geometry.sweep(sweep);

@@ -27,7 +27,7 @@ struct Sinkhorn {
   Index n_iter;
   bool infeasible;
 
-  FASTOT_DRIVER Sinkhorn(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
+  FASTOT_LAYOUT Sinkhorn(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
       : job(job),
         dual(team, geometry, arena, job.problems),
         anderson(team, arena, dual.columns()),
@@ -55,7 +55,7 @@ struct Sinkhorn {
     }
   }
 
-  FASTOT_DRIVER void converge() {
+  FASTOT_STAGE void converge() {
     if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
     if (refine(kFirstNewtonSteps) || !has_budget()) return;
     anneal_tightly();
@@ -68,7 +68,7 @@ struct Sinkhorn {
   }
 
   // The stages from `stage` down, on at most half of the steps that are left.
-  FASTOT_DRIVER void descend(int stage, bool may_thin) {
+  FASTOT_STAGE void descend(int stage, bool may_thin) {
     const Index limit = n_iter + (job.max_iter - n_iter) / 2;
     // While the plan is broad, a sample of the rows says as much about g as all of them do.
     const Weights all_rows = dual.a;
@@ -109,7 +109,7 @@ struct Sinkhorn {
   }
 
   // Returns whether the error reached `tol` before a stall or step `limit`.
-  FASTOT_DRIVER bool accelerate(double tol, Index limit) {
+  FASTOT_STAGE bool accelerate(double tol, Index limit) {
     anderson.forget();
     double mark = current.error;
     for (int waited = 0; !reached(tol); ++waited) {
@@ -130,7 +130,7 @@ struct Sinkhorn {
   }
 
   // Newton steps with backtracking, which leave `spare` steps of the budget unused.
-  FASTOT_DRIVER bool refine(int most_steps, Index spare = 0) {
+  FASTOT_STAGE bool refine(int most_steps, Index spare = 0) {
     double caution = 0.05;
     for (int step = 0; step < most_steps && !reached(job.tol); ++step) {
       if (!has_budget(spare) || (dual.precise && current.error < current.noise / 4)) return false;
@@ -159,7 +159,7 @@ struct Sinkhorn {
     return n_iter + spare < job.max_iter && !infeasible;
   }
 
-  FASTOT_DRIVER void begin_stage(int stage, bool continues) {
+  FASTOT_STAGE void begin_stage(int stage, bool continues) {
     dual.reg = stage_reg(job.problems.reg, stage);
     dual.evaluate(current, continues ? &current : nullptr);
     count_step();
@@ -167,7 +167,7 @@ struct Sinkhorn {
   }
 
   // Evaluates trial.g, and moves there unless the merit fell. A plain step never lowers it.
-  FASTOT_DRIVER bool attempt(bool is_plain) {
+  FASTOT_STAGE bool attempt(bool is_plain) {
     dual.evaluate(trial, &current);
     count_step();
     const double slack = current.noise * dual.reg;

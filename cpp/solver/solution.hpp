@@ -2,6 +2,7 @@
 #pragma once
 
 #include "solver/sinkhorn.hpp"
+#include "solver/summary.hpp"
 
 namespace fastot {
 namespace {
@@ -21,7 +22,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   using Base::job;
   using Base::trial;
 
-  FASTOT_DRIVER Solver(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
+  FASTOT_LAYOUT Solver(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
       : Base(team, geometry, arena, job) {}
 
   FASTOT_DRIVER bool load(Index problem) {
@@ -97,7 +98,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   }
 
   // Restores the masses and the constant in g, and writes the results.
-  FASTOT_DRIVER Verdict finish(Index problem) {
+  FASTOT_STAGE Verdict finish(Index problem) {
     const Weights a = dual.a, b = dual.b;
     const Iterate p = current;
     const double reg = dual.reg, ka = dual.kappa_a(), kb = dual.kappa_b();
@@ -161,7 +162,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   }
 
   // Adds the value's constant terms, and writes it with the potentials, which are in `trial`.
-  FASTOT_DRIVER void store(Index problem, double value, double mass, const Verdict verdict) {
+  FASTOT_STAGE void store(Index problem, double value, double mass, const Verdict verdict) {
     const Weights &a = dual.a, &b = dual.b;
     value += dual.reg * (a.mass + a.stranded) * (b.mass + b.stranded);
     if (a.stranded > 0) value += a.rho * a.stranded;
@@ -190,22 +191,6 @@ struct Solver : Sinkhorn<Team, Geometry> {
     });
   }
 };
-
-// Keeps the first refusal, and counts the problems that missed their tolerance.
-FASTOT_SHARED void merge(Summary& summary, const Summary& other) {
-  if (other.status != Status::kOk &&
-      (summary.status == Status::kOk || other.failed_problem < summary.failed_problem)) {
-    summary.status = other.status;
-    summary.failed_problem = other.failed_problem;
-  }
-  summary.missed += other.missed;
-  summary.worst_error = larger(other.worst_error, summary.worst_error);
-}
-
-FASTOT_SHARED void tally(Summary& summary, Index problem, const Verdict& verdict) {
-  merge(summary,
-        {verdict.status, problem, !verdict.converged, verdict.converged ? 0 : verdict.error});
-}
 
 }  // namespace
 }  // namespace fastot

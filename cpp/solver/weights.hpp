@@ -15,8 +15,8 @@ FASTOT_WORKER V exp_minus_one(At at, V z) {
 
 // The soft mean -log(sum w exp(-kappa x)) / kappa, which is the plain mean at kappa 0.
 template <class Team>
-FASTOT_DRIVER double soft_mean(Team& team, Index size, const double* weight,
-                               const double* log_weight, const double* x, double kappa) {
+FASTOT_STAGE double soft_mean(Team& team, Index size, const double* weight,
+                              const double* log_weight, const double* x, double kappa) {
   using V = typename Team::Value;
   using At = typename Team::Lanes;
   if (kappa == 0) {
@@ -57,7 +57,7 @@ struct Weights {
 
   // Returns false for NaN, infinite or negative weights, and for no mass.
   template <class Team>
-  FASTOT_DRIVER bool load(Team& team, View source, double penalty) {
+  FASTOT_STAGE bool load(Team& team, View source, double penalty) {
     using V = typename Team::Value;
     using At = typename Team::Lanes;
     const Weights w = *this;
@@ -147,6 +147,10 @@ struct Weights {
   }
 };
 
+FASTOT_SHARED bool masses_agree(double a, double b, double tolerance) {
+  return fabs(a - b) <= tolerance * larger(a, b);
+}
+
 // Loads both sides of one problem, and settles their masses. Returns false for bad weights.
 template <class Team>
 FASTOT_DRIVER bool load_weights(Team& team, const Problems& problems, Index problem, Weights& a,
@@ -155,7 +159,7 @@ FASTOT_DRIVER bool load_weights(Team& team, const Problems& problems, Index prob
   if (!b.load(team, view_of(problems.b, problems.batch, problem), problems.rho_b)) return false;
   if (problems.normalize) a.mass = b.mass = 1;
   if (a.held() && b.held()) {
-    if (fabs(a.mass - b.mass) > problems.mass_tolerance * larger(a.mass, b.mass)) return false;
+    if (!masses_agree(a.mass, b.mass, problems.mass_tolerance)) return false;
     b.mass = a.mass;
   }
   return true;

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fastot.gpu import Gpu
+
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
@@ -71,7 +73,7 @@ def as_floats(name: str, value: Any) -> Array:
     if type(value) is not np.ndarray:
         value = _unwrap(name, value)
     dtype = value.dtype
-    if (dtype is FLOAT64 or dtype is FLOAT32) and value.flags.aligned:
+    if (dtype is FLOAT64 or dtype is FLOAT32) and (not on_host(value) or value.flags.aligned):
         return value
     if dtype.kind == "O":
         for entry in value.flat:
@@ -85,17 +87,20 @@ def as_floats(name: str, value: Any) -> Array:
 
 
 def _unwrap(name: str, value: Any) -> Array:
-    origin = _origin_of(value)
-    if origin is not None and origin.library == "torch":
-        if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+    library, gpu = _origin_of(value) or HOST
+    if library == "cupy":
+        return value
+    if library == "torch":
+        torch = sys.modules["torch"]
+        if value.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
                 f"{name} requires a gradient, and PyTorch cannot differentiate fastot yet: "
                 f"pass {name}.detach(), and use the result's grad_x, grad_a or plan"
             )
-        value = value.detach()
-        if is_half(value):
-            value = value.float()
-        return value.numpy(force=True)
+        value = (value.detach().float() if is_half(value) else value.detach()).resolve_neg()
+        return value.numpy(force=True) if gpu is None else Gpu(gpu, library).adopt(value)
+    if gpu is not None:
+        return Gpu(gpu).adopt(value.astype(FLOAT32) if is_half(value) else value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries: fill them, or give those points zero weight")
     try:
@@ -110,15 +115,28 @@ def unshared(array: Array, core_rank: int) -> Array:
     return array[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else array
 
 
+def on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray)
+
+
 def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
     """A copy in C order, in which a matrix shared by a batch is still stored once."""
-    if array.ndim < 3:
-        return array.astype(dtype, order="C")
-    return np.broadcast_to(unshared(array, 2).astype(dtype, order="C"), array.shape)
+    distinct = unshared(array, min(array.ndim, 2))
+    if on_host(array):
+        copy = distinct.astype(dtype, order="C")
+        return copy if distinct is array else np.broadcast_to(copy, array.shape)
+    gpu = Gpu(array.device.id)
+    copy = gpu.copy(distinct, dtype)
+    return copy if distinct is array else gpu.broadcast(copy, array.shape)
 
 
 def to_host(array: Array) -> Array:
-    return array
+    if on_host(array):
+        return array
+    if array.flags.c_contiguous:
+        return array.get()
+    distinct = unshared(array, min(array.ndim, 2))
+    return np.broadcast_to(contiguous(distinct, array.dtype).get(), array.shape)
 
 
 def host_float64(name: str, value: Any) -> Array:
@@ -127,14 +145,32 @@ def host_float64(name: str, value: Any) -> Array:
 
 def export(array: Array, origin: Origin) -> Array:
     """The array in the caller's library and on the caller's device."""
-    if origin.library == "numpy":
+    library, gpu = origin
+    if gpu is None:
+        array = to_host(array)
+    elif on_host(array):
+        array = Gpu(gpu, library).upload(array)
+    if library == "numpy":
         return array if array.ndim else array[()]
-    if origin.library == "torch":
+    if library == "cupy":
+        return array
+    if library == "torch":
         import torch
 
-        return torch.from_numpy(array if array.flags.writeable else array.copy())
+        if gpu is None:
+            return torch.from_numpy(array if array.flags.writeable else array.copy())
+        with Gpu(gpu, library).scope():
+            return torch.from_dlpack(array)
     import jax
 
     # Without this JAX would round the potentials to float32.
     with jax.enable_x64(array.dtype == FLOAT64 or jax.config.read("jax_enable_x64")):
-        return jax.device_put(array, jax.devices("cpu")[0])
+        if gpu is None:
+            return jax.device_put(array, jax.devices("cpu")[0])
+        with Gpu(gpu).scope():
+            return jax.dlpack.from_dlpack(array)
+
+
+def stored_origin(library: str) -> Origin:
+    """Where an unpickled result belongs: on the host, so that it opens on any machine."""
+    return HOST if library == "cupy" else Origin(library)

@@ -1,6 +1,6 @@
 """What this installation runs on."""
 
-from fastot import _cpu
+from fastot import _cpu, gpu
 
 __version__ = "0.1.0"
 
@@ -10,4 +10,11 @@ def show_config() -> None:
     print(f"fastot {__version__}")
     print(f"instruction set: {_cpu.isa} (available: {', '.join(_cpu.supported_isas)})")
     print(f"threads: {_cpu.threads()}")
-    print("CUDA: not in this build")
+    try:
+        cupy, module = gpu.load()
+    except RuntimeError as error:
+        print(error)
+        return
+    devices = range(module.count_devices()[0])
+    names = [cupy.cuda.runtime.getDeviceProperties(device)["name"].decode() for device in devices]
+    print(f"CUDA: {', '.join(names)}, through CuPy {cupy.__version__}")

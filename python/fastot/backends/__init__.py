@@ -2,6 +2,7 @@
 
 from fastot.arrays import Origin
 from fastot.backends.cpu import CpuBackend
+from fastot.backends.cuda import CudaBackend
 from fastot.backends.interface import Backend
 from fastot.backends.numpy import NumpyBackend
 
@@ -11,12 +12,10 @@ NUMPY = NumpyBackend()
 
 def choose_backend(name: str | None, origin: Origin) -> Backend:
     """The backend that was asked for, or else the one where the data is."""
-    if name is None or name == "cpu":
+    if name == "cpu" or (name is None and origin.gpu is None):
         return CPU
+    if name == "cuda" or name is None:
+        return CudaBackend(origin)
     if name == "numpy":
         return NUMPY
-    if name == "cuda":
-        raise RuntimeError(
-            "backend='cuda' is not available: this build of fastot has no CUDA module"
-        )
     raise ValueError(f"backend must be 'cpu', 'cuda', 'numpy' or None, not {name!r}")

@@ -1,6 +1,7 @@
 """What a backend is given and what it returns."""
 
 import abc
+import contextlib
 import enum
 import math
 from collections.abc import Callable
@@ -140,6 +141,10 @@ class Backend(abc.ABC):
         """The backend for work on a mixture's parameters, which stay on the host."""
         return self
 
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes this backend's device current."""
+        return contextlib.nullcontext()
+
     def put(self, array: Array) -> Array:
         """The array in this backend's memory."""
         return to_host(array)
@@ -202,12 +207,13 @@ class Backend(abc.ABC):
         if batch:
             shape = (*batch, problem.n + problem.m)
             check_fits("the potentials", shape, 8, self.capacity(), "solve the batch in parts")
-        return Solution(
-            empty((*batch, problem.n), FLOAT64),
-            empty((*batch, problem.m), FLOAT64),
-            empty(batch, dtype),
-            empty(batch, dtype),
-            empty(batch, dtype),
-            empty(batch, np.int64),
-            empty(batch, np.bool_),
-        )
+        with self.scope():
+            return Solution(
+                empty((*batch, problem.n), FLOAT64),
+                empty((*batch, problem.m), FLOAT64),
+                empty(batch, dtype),
+                empty(batch, dtype),
+                empty(batch, dtype),
+                empty(batch, np.int64),
+                empty(batch, np.bool_),
+            )

@@ -25,10 +25,7 @@ def _spec(p: Problem) -> tuple[Any, ...]:
 
 class NativeBackend(Backend):
     module: Any
-
-    def context(self) -> Any:
-        """What the module needs to know of its device."""
-        return None
+    context: Any = None  # What the module needs to know of its device.
 
     @abc.abstractmethod
     def cost_budget(self) -> int:
@@ -43,13 +40,15 @@ class NativeBackend(Backend):
         progress: Progress | None,
     ) -> Summary:
         budget = 0 if problem.y is None else self.cost_budget()
-        spec = _spec(problem)
-        return Summary(
-            *self.module.solve(self.context(), spec, *stopping, init, budget, out, progress)
-        )
+        with self.scope():
+            found = self.module.solve(
+                self.context, _spec(problem), *stopping, init, budget, out, progress
+            )
+        return Summary(*found)
 
     def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:
-        return Summary(*self.module.read_plan(self.context(), _spec(problem), *request))
+        with self.scope():
+            return Summary(*self.module.read_plan(self.context, _spec(problem), *request))
 
     def evaluate_mixture(
         self,
@@ -59,4 +58,7 @@ class NativeBackend(Backend):
         out: PointOutputs,
         moments: bool,
     ) -> Array:
-        return self.module.evaluate_mixture(self.context(), x, weights, *components, *out, moments)
+        with self.scope():
+            return self.module.evaluate_mixture(
+                self.context, x, weights, *components, *out, moments
+            )

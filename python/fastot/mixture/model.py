@@ -12,9 +12,11 @@ from fastot.arrays import (
     Origin,
     as_floats,
     common_origin,
+    contiguous,
     export,
     host_float64,
     is_half,
+    stored_origin,
     to_host,
 )
 from fastot.backends import choose_backend
@@ -160,6 +162,8 @@ class GaussianMixture(Stored):
         origin = common_origin(x=x)
         engine = choose_backend(backend, origin)
         x = engine.put(self._as_points(x))
+        if x.ndim > 2 and not x.flags.c_contiguous:
+            x = contiguous(x, x.dtype)
         rows = x.reshape(-1, self.dimension)
         tail = () if output in ("log_prob", "labels") else (self.n_components,)
         dtype = np.int64 if output == "labels" else x.dtype
@@ -177,9 +181,9 @@ class GaussianMixture(Stored):
 
     def _state(self) -> dict[str, Any]:
         arrays = dict(zip(Parameters._fields, self._given, strict=True))
-        return {**arrays, "origin": tuple(self._origin)}
+        return {**arrays, "library": self._origin.library}
 
     def _restore(self, **state: Any) -> None:
         # The covariances passed their check once, perhaps as half precision.
         arrays = state["weights"], state["means"], state["covariances"]
-        self._set(*arrays, Origin(*state["origin"]), half=True)
+        self._set(*arrays, stored_origin(state["library"]), half=True)

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from fastot.arrays import HOST, Array, Origin, Shape, as_floats, export, to_host, unshared
+from fastot.arrays import (
+    HOST,
+    Array,
+    Origin,
+    Shape,
+    as_floats,
+    export,
+    stored_origin,
+    to_host,
+    unshared,
+)
 from fastot.backends import choose_backend
 from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Solution
 from fastot.errors import as_count, check_finite
@@ -240,12 +250,12 @@ class Transport(Stored):
         return {
             "problem": problem,
             "solution": solution,
-            "backend": self._backend.name,
-            "origin": tuple(self._origin),
+            "backend": self._backend.for_parameters().name,
+            "library": self._origin.library,
         }
 
     def _restore(self, **state: Any) -> None:
-        self._origin = Origin(*state["origin"])
+        self._origin = stored_origin(state["library"])
         self._backend = choose_backend(state["backend"], HOST)
         self._problem = Problem(**state["problem"])
         self._solution = Solution(**state["solution"])

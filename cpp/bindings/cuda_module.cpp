@@ -1,0 +1,103 @@
+// fastot._cuda: the same calls on CuPy's arrays. Its `context` is a fastot.gpu.Gpu.
+#include <unordered_map>
+
+#include "bindings/mixture.hpp"
+#include "bindings/transport.hpp"
+#include "context.hpp"
+
+namespace fastot {
+namespace {
+
+Index address_of(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+
+class Cuda {
+ public:
+  explicit Cuda(py::handle gpu) : device_(gpu.attr("device").cast<int>()) {
+    context_.stream = reinterpret_cast<void*>(gpu.attr("stream")().cast<std::intptr_t>());
+    context_.allocate = [this, gpu](Index bytes) -> char* {
+      const py::gil_scoped_acquire gil;
+      py::object block = gpu.attr("allocate")(bytes);
+      if (block.is_none()) return nullptr;
+      char* data = reinterpret_cast<char*>(block.attr("ptr").cast<std::intptr_t>());
+      blocks_.emplace(data, std::move(block));
+      return data;
+    };
+    context_.release = [this](char* data) {
+      const py::gil_scoped_acquire gil;
+      blocks_.erase(data);
+    };
+    context_.multiply = [gpu](const double* x, const double* y, double* out, Index n, Index m,
+                              Index d) {
+      const py::gil_scoped_acquire gil;
+      gpu.attr("multiply")(address_of(x), address_of(y), address_of(out), n, m, d);
+    };
+  }
+
+  static Description describe(py::handle array) {
+    const py::tuple shape = array.attr("shape"), strides = array.attr("strides");
+    Description given{reinterpret_cast<char*>(array.attr("data").attr("ptr").cast<std::intptr_t>()),
+                      array.attr("itemsize").cast<Index>(),
+                      checked_rank(shape.size(), kMaxRank),
+                      {},
+                      {}};
+    for (int axis = 0; axis < given.rank; ++axis) {
+      given.shape[axis] = shape[axis].cast<Index>();
+      given.strides[axis] = strides[axis].cast<Index>();
+    }
+    return given;
+  }
+
+  Summary solve(const SolveJob& job, Monitor& monitor) { return gpu::solve(job, open(monitor)); }
+  Summary read_plan(const PlanJob& job, Monitor& monitor) {
+    return gpu::read_plan(job, open(monitor));
+  }
+  void evaluate(const MixtureJob& job, Monitor& monitor) { gpu::evaluate(job, open(monitor)); }
+  void copy(const gpu::CopyJob& job, Monitor& monitor) { gpu::copy(job, open(monitor)); }
+
+ private:
+  const gpu::Context& open(Monitor& monitor) {
+    context_.monitor = &monitor;
+    context_.select(device_);
+    return context_;
+  }
+
+  int device_;
+  gpu::Context context_{};
+  std::unordered_map<char*, py::object> blocks_;
+};
+
+void copy(py::handle context, py::handle source, char kind, py::handle picks, py::handle out) {
+  const Description given = Cuda::describe(source);
+  gpu::CopyJob job{};
+  job.source = given.data;
+  job.kind = kind;
+  job.item_size = static_cast<int>(given.item_size);
+  job.rank = given.rank;
+  std::copy_n(given.shape, given.rank, job.shape);
+  std::copy_n(given.strides, given.rank, job.strides);
+  if (!picks.is_none()) {
+    const Description rows = Cuda::describe(picks);
+    job.picks = reinterpret_cast<const Index*>(rows.data);
+    job.picked = static_cast<int>(rows.shape[0]);
+    job.pick_count = rows.shape[1];
+  }
+  job.count = out.attr("size").cast<Index>();
+  job.out = output_from<Cuda>(out, 0);
+  Cuda device(context);
+  run_released(py::none(), [&](Monitor& monitor) { device.copy(job, monitor); });
+}
+
+}  // namespace
+}  // namespace fastot
+
+PYBIND11_MODULE(_cuda, module) {
+  using namespace fastot;
+  module.def("count_devices", [] {
+    std::string reason;
+    const int count = gpu::count_devices(reason);
+    return py::make_tuple(count, reason);
+  });
+  module.def("copy", copy);
+  bind_transport<Cuda>(module);
+  bind_mixture<Cuda>(module);
+}

@@ -1,0 +1,92 @@
+// A call's device, stream and allocator, and the GPU's entry points.
+#pragma once
+
+#include <functional>
+#include <new>
+#include <string>
+
+#include "runtime/monitor.hpp"
+#include "solver/gaussians.hpp"
+
+namespace fastot::gpu {
+
+struct OutOfMemory : std::bad_alloc {
+  std::string message;
+  explicit OutOfMemory(Index bytes);
+  const char* what() const noexcept override { return message.c_str(); }
+};
+
+struct Hardware {
+  int multiprocessors;
+  int shared_bytes;  // The most that one block may have.
+  bool fast_double;
+};
+
+// Memory comes from the caller's pool, which orders its reuse on the stream.
+struct Context {
+  void* stream;
+  Hardware hardware;
+  Monitor* monitor;
+  std::function<char*(Index bytes)> allocate;  // Null if there is not that much.
+  std::function<void(char*)> release;
+  // out (n, m) = x (n, d) y (m, d)', all contiguous.
+  std::function<void(const double* x, const double* y, double* out, Index n, Index m, Index d)>
+      multiply;
+
+  // Makes `device` current and reads its hardware.
+  void select(int device);
+  // Waits for the stream, and calls `meanwhile` every few milliseconds.
+  void wait(const std::function<void()>& meanwhile = nullptr) const;
+  // The thread's page of kMailboxBytes of host memory that kernels can write to.
+  static char* mailbox();
+  // Copies at most kMailboxBytes to the host, after the work so far.
+  const char* fetch(const void* from, Index bytes,
+                    const std::function<void()>& meanwhile = nullptr) const;
+};
+
+constexpr Index kMailboxBytes = 32 << 10;
+
+// Uninitialised device memory.
+class Memory {
+ public:
+  explicit Memory(const Context& context) : context_(context) {}
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory() { clear(); }
+
+  // At least `bytes`. Growing loses the contents.
+  char* reserve(Index bytes);
+  char* try_reserve(Index bytes);
+  void clear();
+
+ private:
+  const Context& context_;
+  char* data_ = nullptr;
+  Index capacity_ = 0;
+};
+
+// Throws if a CUDA call has failed.
+void check(int error, const char* what);
+
+// The number of devices, or a message that says why there are none.
+int count_devices(std::string& reason);
+
+// out[i] = source[i] as float32 or float64, in C order. With `picks`, the first `picked` axes of
+// the source are one axis of the output, along which they are indexed by the rows of `picks`.
+struct CopyJob {
+  const char* source;
+  char kind;  // NumPy's: b, i, u or f.
+  int item_size, rank, picked;
+  Index shape[kMaxBatchRank + 2], strides[kMaxBatchRank + 2];
+  const Index* picks;
+  Index pick_count, count;
+  View out;
+};
+
+Summary solve(const SolveJob& job, const Context& context);
+Summary read_plan(const PlanJob& job, const Context& context);
+void evaluate(const MixtureJob& job, const Context& context);
+void copy(const CopyJob& job, const Context& context);
+void sort_by_key(const std::uint64_t* keys, Index* order, Index count, const Context& context);
+
+}  // namespace fastot::gpu

@@ -1,0 +1,57 @@
+// Conversions and gathers, which CuPy would compile a kernel for at run time.
+#include "launch.cuh"
+
+namespace fastot::gpu {
+namespace {
+
+template <class T>
+__device__ double as(const char* at) {
+  return static_cast<double>(*reinterpret_cast<const T*>(at));
+}
+
+__device__ double from_half(unsigned bits) {
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const double size = exponent == 31  ? (mantissa ? nan("") : kInfinity)
+                      : exponent == 0 ? ldexp(1.0 * mantissa, -24)
+                                      : ldexp(1024.0 + mantissa, exponent - 25);
+  return bits >> 15 ? -size : size;
+}
+
+__device__ double decode(const char* at, char kind, int size) {
+  if (kind == 'f') {
+    return size == 8   ? as<double>(at)
+           : size == 4 ? as<float>(at)
+                       : from_half(*reinterpret_cast<const std::uint16_t*>(at));
+  }
+  const bool is_signed = kind == 'i';
+  switch (size) {
+    case 1: return is_signed ? as<std::int8_t>(at) : as<std::uint8_t>(at);
+    case 2: return is_signed ? as<std::int16_t>(at) : as<std::uint16_t>(at);
+    case 4: return is_signed ? as<std::int32_t>(at) : as<std::uint32_t>(at);
+    default: return is_signed ? as<std::int64_t>(at) : as<std::uint64_t>(at);
+  }
+}
+
+__global__ void copy_entries(const __grid_constant__ CopyJob job) {
+  for (Index entry = grid_thread(); entry < job.count; entry += grid_threads()) {
+    Index rest = entry, offset = 0;
+    for (int axis = job.rank - 1; axis >= job.picked; --axis) {
+      offset += rest % job.shape[axis] * job.strides[axis];
+      rest /= job.shape[axis];
+    }
+    for (int axis = 0; axis < job.picked; ++axis)
+      offset += job.picks[axis * job.pick_count + rest] * job.strides[axis];
+    write(job.out, 0, entry, decode(job.source + offset, job.kind, job.item_size));
+  }
+}
+
+}  // namespace
+
+void copy(const CopyJob& job, const Context& context) {
+  const Index blocks =
+      smaller<Index>(groups(job.count, 256), 32 * context.hardware.multiprocessors);
+  launch(context, copy_entries, {blocks, 256}, job);
+  context.wait();
+}
+
+}  // namespace fastot::gpu

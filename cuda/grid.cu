@@ -1,0 +1,80 @@
+// Large problems: the driver runs on the host, and its vector work and sweeps are launches.
+#include "geometry.cuh"
+#include "solver/multiscale.hpp"
+#include "solver/plan.hpp"
+#include "solver/solution.hpp"
+#include "tiers.hpp"
+
+namespace fastot::gpu {
+namespace {
+
+constexpr Index kSmallestMultiscale = 4096;
+
+GridTeam team_for(const Problems& problems, const Context& context, Index task_length,
+                  bool counts_steps) {
+  return {context, task_length, problems.d,
+          8 * static_cast<Index>(context.hardware.multiprocessors), counts_steps};
+}
+
+}  // namespace
+
+Summary solve_on_grid(const SolveJob& job, const Context& context, bool counts_steps) {
+  const Problems& problems = job.problems;
+  const Index count = problems.batch.count;
+  GridTeam team =
+      team_for(problems, context, larger(problems.n, problems.m), counts_steps && count == 1);
+  GridGeometry geometry{team, job};
+  Memory memory(context), scale_memory(context);
+  auto solver = with_scratch(memory, [&](Arena& arena) {
+    return Solver<GridTeam, GridGeometry>(team, geometry, arena, job);
+  });
+  for (Index problem = 0; problem < count && count > 1; ++problem) {
+    if (const Status status = solver.inspect(problem).status; status != Status::kOk)
+      return {status, problem, 0, 0};
+  }
+  Summary summary{};
+  for (Index problem = 0; problem < count && summary.status == Status::kOk; ++problem) {
+    if (Multiscale::suits(job, kSmallestMultiscale)) {
+      auto scales =
+          with_scratch(scale_memory, [&](Arena& arena) { return Multiscale(arena, job); });
+      tally(summary, problem, scales.run(team, problem, [&](const SolveJob& part) {
+        const bool is_ours = part.n_iter == job.n_iter + problem;
+        return is_ours ? solve_on_grid(part, context, team.counts_steps)
+                       : solve(part, context, false);
+      }));
+    } else {
+      const Survey survey = solver.inspect(problem);
+      if (survey.status == Status::kOk) geometry.prepare(problem, solver.dual.a, solver.dual.b);
+      tally(summary, problem, solver.solve(problem, survey));
+    }
+    if (count > 1) context.monitor->advance(1);
+  }
+  context.wait();
+  return summary;
+}
+
+Summary read_plans_on_grid(const PlanJob& job, const Context& context) {
+  const Problems& problems = job.problems;
+  const Index length = job.transposed ? problems.n : problems.m,
+              rows = problems.n + problems.m - length;
+  GridTeam team = team_for(problems, context, length, false);
+  // Each slot has buffers as long as a row.
+  const Index slot_bytes = 2 * kRows * padded(length) * sizeof(double);
+  team.most_slots = smaller(smaller(team.most_slots, groups(rows, kRows)),
+                            larger<Index>((Index{1} << 31) / slot_bytes, 1));
+  Memory memory(context);
+  while (team.most_slots > 1 && !memory.try_reserve(team.most_slots * slot_bytes * 2))
+    team.most_slots /= 2;
+  auto reader =
+      with_scratch(memory, [&](Arena& arena) { return PlanReader<GridTeam>(team, arena, job); });
+  Summary summary{};
+  for (Index problem = 0; problem < problems.batch.count && summary.status == Status::kOk;
+       ++problem) {
+    tally(summary, problem, {reader.run(problem), true, 0});
+    context.monitor->poll();
+  }
+  context.wait();
+  return summary;
+}
+
+}  // namespace fastot::gpu

@@ -1,0 +1,54 @@
+"""The CUDA kernels."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import Array, Origin, Shape, unshared
+from fastot.backends.cpu import CpuBackend
+from fastot.backends.interface import Backend
+from fastot.backends.native import NativeBackend
+from fastot.gpu import Gpu
+from fastot.memory import cost_budget
+
+
+class CudaBackend(NativeBackend):
+    name = "cuda"
+
+    def __init__(self, origin: Origin):
+        self.context = Gpu(origin.gpu, origin.library)
+        self.module = self.context.module
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return self.context.scope()  # type: ignore[no-any-return]
+
+    def for_parameters(self) -> Backend:
+        return CpuBackend()
+
+    def put(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            distinct = self.context.upload(unshared(array, min(array.ndim, 2)))
+            return (
+                distinct
+                if distinct.shape == array.shape
+                else self.context.broadcast(distinct, array.shape)
+            )
+        if array.device.id != self.context.device:
+            raise ValueError(
+                f"an array is on GPU {array.device.id} and the problem is on GPU "
+                f"{self.context.device}: move them to one device"
+            )
+        return array
+
+    def empty(self, shape: Shape, dtype: Any) -> Array:
+        return self.context.empty(shape, dtype)
+
+    def capacity(self) -> int:
+        return int(self.context.total_memory())
+
+    def cost_budget(self) -> int:
+        return cost_budget(self.capacity() // 3)
+
+    def take(self, array: Array, *indices: Array) -> Array:
+        return self.context.copy(array, array.dtype, *indices).get()
