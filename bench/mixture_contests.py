@@ -91,6 +91,31 @@ def sklearn_em(task: EmTask) -> Entry:
     )
 
 
+def ott_em(task: EmTask) -> Entry:
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    from ott.tools.gaussian_mixture import fit_gmm, gaussian_mixture
+
+    mixture = gaussian_mixture.GaussianMixture
+    weights, means, covariances = jax.device_put(task.start)
+    init = mixture.from_mean_cov_component_weights(means, covariances, weights)
+    x, ones = jax.device_put((task.x, np.ones(len(task.x), np.float32)))
+
+    @jax.jit
+    def steps(gmm: Any, x: Any, ones: Any) -> Any:
+        for _ in range(task.steps):
+            gmm = mixture.from_points_and_assignment_probs(
+                x, ones, fit_gmm.get_assignment_probs(gmm, x)
+            )
+        return gmm
+
+    return Entry(
+        lambda: jax.block_until_ready(steps(init, x, ones)),
+        lambda gmm: task.error((gmm.component_weights, gmm.loc, gmm.covariance)),
+    )
+
+
 def em(n: int, steps: int, gpu: bool = False) -> Any:
     def make(seed: int, scale: float) -> EmTask:
         rng = np.random.default_rng(seed)
@@ -206,4 +231,10 @@ CPU = {
     "w2": Contest(w2_inputs, {"fastot": fastot_w2, "POT": pot_w2}, 1e-9, 15),
     "pair_small": pair(10_000, 2, 3, 30, target_ratio=15),
     "pair_large": pair(100_000, 8, 16, 1, target_ratio=100),
+}
+
+GPU = {
+    "em": Contest(
+        em(2_000_000, 1, gpu=True), {"fastot": fastot_em, "OTT": ott_em}, 1e-3, target_ms=2
+    )
 }

@@ -17,7 +17,12 @@ import mixture_contests
 import transport_contests
 from contest import Contest
 
-CONTESTS: dict[str, Contest] = {**transport_contests.CPU, **mixture_contests.CPU}
+CPU: dict[str, Contest] = transport_contests.CPU | mixture_contests.CPU
+GPU = {
+    f"gpu_{name}": contest
+    for name, contest in (transport_contests.GPU | mixture_contests.GPU).items()
+}
+CONTESTS = CPU | GPU
 
 
 def resident_megabytes(field: str) -> float:
@@ -46,6 +51,7 @@ def measure_apart(name: str, contender: str, options: argparse.Namespace) -> dic
     # These pin OpenBLAS to older kernels, which would slow the peers.
     pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
     environment = {key: value for key, value in os.environ.items() if key not in pinned}
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if contender != "fastot":
         environment |= CONTESTS[name].environment
     command = [sys.executable, __file__, name, f"--only={contender}"]
@@ -66,25 +72,26 @@ def report(name: str, options: argparse.Namespace) -> None:
     for contender in ["fastot"] if options.no_peers else contest.contenders:
         figures = measure_apart(name, contender, options)
         if isinstance(figures, str):
-            print(f"{name:14}{contender:16}{figures}", flush=True)
+            print(f"{name:18}{contender:16}{figures}", flush=True)
             continue
         if passed := figures["error"] <= contest.tolerance:
             times[contender] = figures["ms"]
         shown = f"{figures['ms']:.3f}" if passed else "missed"
         print(
-            f"{name:14}{contender:16}{shown:>12}{figures['error']:12.1e}{figures['peak']:10.0f}",
+            f"{name:18}{contender:16}{shown:>12}{figures['error']:12.1e}{figures['peak']:10.0f}",
             flush=True,
         )
     if (own := times.pop("fastot", None)) is not None:
         verdict = [f"{min(times.values()) / own:.1f}x {min(times, key=times.get)}"] if times else []
         verdict += [f"target {contest.target_ratio:g}x"] if contest.target_ratio else []
         verdict += [f"target {contest.target_ms:g} ms"] if contest.target_ms else []
-        print(f"{name:14}=> {', '.join(verdict) or 'no peer'}", flush=True)
+        print(f"{name:18}=> {', '.join(verdict) or 'no peer'}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"from: {' '.join(CONTESTS)}")
+    parser.add_argument("--gpu", action="store_true", help="with no names, all GPU workloads")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
     parser.add_argument("--limit", type=float, default=180, help="seconds for each contender")
@@ -100,8 +107,8 @@ def main() -> None:
             )
         )
         return
-    print(f"{'workload':14}{'library':16}{'time, ms':>12}{'error':>12}{'peak, MB':>10}")
-    for name in options.names or CONTESTS:
+    print(f"{'workload':18}{'library':16}{'time, ms':>12}{'error':>12}{'peak, MB':>10}")
+    for name in options.names or (GPU if options.gpu else CPU):
         report(name, options)
 
 

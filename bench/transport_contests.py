@@ -189,3 +189,17 @@ CPU = {
     "batch": contest(batch(5000, 32), ["OTT", "OTT momentum"], target_ratio=100),
     "large": contest(clouds(100_000, 3), []),
 }
+
+
+_GPU_SINGLE, _GPU_BATCH = ["OTT momentum"], ["OTT"]
+
+GPU = {
+    "dense": contest(dense(16_384), _GPU_SINGLE, gpu=True, target_ms=20),
+    "cloud3": contest(clouds(50_000, 3), _GPU_SINGLE, gpu=True, target_ms=60),
+    "cloud3_large": contest(clouds(500_000, 3), [], gpu=True, target_ms=1800),
+    "cloud64": contest(clouds(50_000, 64), _GPU_SINGLE, gpu=True, target_ms=100),
+    "cloud512": contest(clouds(20_000, 512), _GPU_SINGLE, gpu=True, target_ms=30),
+    "minibatch": contest(clouds(256, 3072), _GPU_BATCH, gpu=True, target_ms=0.4),
+    "batch32": contest(batch(100_000, 32), _GPU_BATCH, gpu=True, target_ms=2),
+    "batch256": contest(batch(2000, 256), _GPU_BATCH, gpu=True, target_ms=4),
+}

@@ -83,7 +83,7 @@ struct GridGeometry {
   void make_room(bool single) {
     const Index row_bytes = cost.m * (single ? 4 : 8);
     // A sweep's own scratch must still fit afterwards.
-    scratch.reserve(smaller<Index>(cost.n * row_bytes, 64 << 20));
+    scratch.try_reserve(smaller<Index>(cost.n * row_bytes / 4, 48 << 20));
     matrix_rows =
         fits_budget(single) && stored.try_reserve(cost.n * row_bytes)
             ? cost.n

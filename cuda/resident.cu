@@ -282,7 +282,7 @@ Summary solve_resident(const SolveJob& job, Range range, Index unsolved, Residen
   // A barrier costs about as much as 16,000 entries of a sweep.
   const Index tasks = groups(longest, problems.metric == Metric::kGiven ? kTile / 2 : kTile);
   const Index largest_group =
-      mode == Residence::kInspect ? 1 : smaller(tasks, problems.n * problems.m / 16384);
+      mode == Residence::kInspect ? 1 : smaller(tasks, groups(problems.n * problems.m, 16384));
 
   BlockTeam team;
   GroupGeometry geometry{};

@@ -12,6 +12,8 @@ import pytest
 import emulation
 import fastot
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 ROOT = Path(__file__).parent.parent
 CALLS = (
     "solve",
@@ -34,6 +36,12 @@ def pytest_configure(config):
         emulation.install(path)
     if config.getoption("--require-gpu"):
         fastot.gpu.load()
+
+
+def pytest_runtest_setup(item):
+    is_cuda = "cuda" in item.nodeid
+    if is_cuda and item.get_closest_marker("heavy") and item.config.getoption("--emulate"):
+        pytest.skip("too slow for the emulator")
 
 
 @pytest.fixture
@@ -86,13 +94,13 @@ def rng():
 def run_python():
     """Runs a program in a new interpreter, and returns what it printed."""
 
-    def run(program, **environment):
+    def run(program, timeout=300, **environment):
         done = subprocess.run(
             [sys.executable, "-c", "import numpy as np\n" + textwrap.dedent(program)],
             env=os.environ | environment,
             capture_output=True,
             text=True,
-            timeout=300,
+            timeout=timeout,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return (done.stdout + done.stderr).strip()

@@ -39,6 +39,7 @@ def test_a_default_fit_finds_the_clusters_and_never_falls(api, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.heavy
 def test_it_does_not_stop_early(api, seed):
     x = np.random.default_rng(seed).normal(size=(2000, 1)) + 2.0 * (np.arange(2000) < 400)[:, None]
     fit = api.fit_gmm(x, 2, rng=seed)

@@ -49,6 +49,7 @@ def test_a_forked_pool_works_after_the_parent_used_threads(run_python):
     assert run_python(program, OMP_NUM_THREADS="2") == "True"
 
 
+@pytest.mark.heavy
 def test_calls_from_several_threads_are_right(native, rng):
     clouds = rng.normal(size=(8, 2, 200, 2))
 
@@ -184,3 +185,24 @@ def test_an_instruction_set_that_is_not_there(run_python):
             print(error)
     """
     assert "this processor runs" in run_python(program, FASTOT_ISA="mmx")
+
+
+@pytest.mark.parametrize(
+    ("setup", "missing"),
+    [
+        ("sys.modules['fastot._cuda'] = None", "no CUDA module"),
+        ("module.count_devices = lambda: (0, 'none')", "driver"),
+        ("module.count_devices = lambda: (1, ''); sys.modules['cupy'] = None", "CuPy is missing"),
+    ],
+)
+def test_asking_for_a_gpu_says_what_is_missing(run_python, setup, missing):
+    program = f"""
+        import sys, types, fastot
+        module = sys.modules["fastot._cuda"] = types.ModuleType("stand_in")
+        {setup}
+        try:
+            fastot.solve([[1.0]], reg=1, backend="cuda")
+        except RuntimeError as error:
+            print(error)
+    """
+    assert missing in run_python(program)

@@ -10,8 +10,9 @@ from random_problems import random_case
 
 
 @pytest.mark.parametrize("block", range(4))
+@pytest.mark.heavy
 def test_random_hard_problems_truly_converge(api, block):
-    for seed in range(block, 1200 if api.backend == "cpu" else 120, 4):
+    for seed in range(block, 120 if api.backend == "numpy" else 1200, 4):
         case = random_case(seed, largest=150 if seed % 5 == 0 else 40)
         result = case.solve(backend=api.backend)
         assert case.audit(result).marginal_error <= case.tol, (seed, case.description)
@@ -30,6 +31,7 @@ def test_the_kernels_agree_with_the_reference(native, seed):
     ("n", "m"), [(1, 1), (1, 33), (35, 1), (3, 15), (17, 16), (65, 31), (131, 257), (9, 2051)]
 )
 @pytest.mark.parametrize("d", [0, 1, 2, 3, 8, 9, 67])
+@pytest.mark.heavy
 def test_awkward_sizes(native, dtype, n, m, d):
     rng = np.random.default_rng(n + m + d)
     x, y = (rng.normal(size=(size, d or 2)).astype(dtype) for size in (n, m))
@@ -68,6 +70,7 @@ def test_streaming_gives_what_a_stored_cost_gives(native, rng, dtype, metric, mo
         ("cosine", 3, 0.003, None),
     ],
 )
+@pytest.mark.heavy
 def test_large_clouds_through_coarse_starts_and_skipped_tiles(
     native, rng, dtype, metric, d, sharpness, unbalanced
 ):
@@ -108,6 +111,7 @@ def test_invariances(api, seed):
     assert_allclose(same, value(x, y, a, b), rtol=1e-7)
 
 
+@pytest.mark.heavy
 def test_the_same_call_gives_the_same_bits(native, rng, dtype):
     x, y = rng.normal(size=(2, 400, 3)).astype(dtype)
     for clouds in ((x, y), (x.reshape(20, 20, 3), y.reshape(20, 20, 3))):

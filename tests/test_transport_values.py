@@ -63,7 +63,7 @@ def test_a_little_mass_crosses_a_wide_gap(api):
     assert result.value_linear == approx(0.001, abs=1e-6)
 
 
-@pytest.mark.parametrize("n", [3, 16, 150])
+@pytest.mark.parametrize("n", [3, 16, pytest.param(150, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("seed", range(3))
 def test_nearly_equal_measures_converge(api, n, seed, dtype):
     rng = np.random.default_rng(seed)
@@ -95,6 +95,7 @@ def test_far_from_the_origin(api):
 
 
 @pytest.mark.parametrize("unit", [1e-25, 1e-12, 1e12, 1e25])
+@pytest.mark.heavy
 def test_extreme_units_in_float32(api, rng, unit):
     x, y = rng.normal(size=(2, 150, 3))
     scaled = api.solve_sample(
@@ -194,6 +195,7 @@ def test_padding_changes_nothing(api, rng, dtype, reg, unbalanced):
 
 
 @pytest.mark.parametrize(("n", "m"), [(300, 300), (250, 310)])
+@pytest.mark.heavy
 def test_heavy_tails(api, rng, n, m):
     x, y = np.float32(rng.normal(size=(n, 2))), np.float32(rng.normal(size=(m, 2)))
     x[:3] *= 1000

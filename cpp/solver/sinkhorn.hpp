@@ -44,6 +44,10 @@ struct Sinkhorn {
       descend(job.stages_after_init - 1, false);
     } else {
       if (warm) begin_stage(0, false);
+      // A start that is an answer but for our own rounding is judged again, and not moved.
+      if (job.init.view.data && !dual.precise && !reached(job.tol) &&
+          current.error <= job.tol + current.noise)
+        go_precise();
       if (!warm || (!(current.error < 0.5) && n_iter + 1 < job.max_iter)) anneal();
     }
     converge();
@@ -189,6 +193,10 @@ struct Sinkhorn {
     if (dual.precise || current.noise <= job.accuracy / 2 || current.error > 4 * current.noise) {
       return;
     }
+    go_precise();
+  }
+
+  FASTOT_DRIVER void go_precise() {
     dual.precise = true;
     dual.evaluate(current, &current);
     anderson.forget();

@@ -1,0 +1,119 @@
+"""What only a real GPU can show: other libraries, streams, huge sizes and interrupts."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastot
+
+pytestmark = pytest.mark.usefixtures("real_gpu")
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    return torch
+
+
+@pytest.fixture
+def pair(rng):
+    return np.float32(rng.normal(size=(2, 300, 3)))
+
+
+def test_pytorch_tensors_stay_on_the_gpu(torch, pair):
+    x, y = torch.as_tensor(pair, device="cuda")
+    result, expected = fastot.solve_sample(x, y, reg="auto"), fastot.solve_sample(*pair, reg="auto")
+    assert result.grad_x.is_cuda and result.converged.dtype == torch.bool and result.converged
+    assert_allclose(result.grad_x.cpu(), expected.grad_x, atol=1e-5)
+    assert result.top_k(2)[0].dtype == torch.int64
+    assert fastot.solve(torch.cdist(x, y).bfloat16().T, reg=1).value.dtype == torch.float32
+    assert fastot.fit_gmm(x, 2, rng=0).gmm.responsibilities(y).is_cuda
+
+
+def test_work_waits_for_pytorchs_current_stream(torch):
+    cost = torch.zeros(50, 50, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for level in (1, 2):
+            torch.cuda._sleep(100_000_000)
+            cost.fill_(level)
+            assert fastot.solve(cost, reg=1).value_linear.item() == pytest.approx(level)
+
+
+def test_work_waits_for_cupys_current_stream(cupy):
+    busy = cupy.ones((6000, 6000))
+    with cupy.cuda.Stream(non_blocking=True):
+        for level in (1, 2):
+            cost = ((level * busy) @ busy)[:50, :50]
+            assert float(fastot.solve(cost, reg=1e3).value_linear) == pytest.approx(6000 * level)
+
+
+def test_jax_arrays_stay_on_the_gpu(pair):
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("JAX has no GPU")
+    x, y = jax.numpy.asarray(pair)
+    result = fastot.solve_sample(x, y, reg=0.3)
+    assert result.map().devices() == x.devices() and result.potential_a.dtype == np.float64
+    assert_allclose(result.value, fastot.solve_sample(*pair, reg=0.3).value, rtol=1e-5)
+    assert result.converged and result.sample_targets(0).shape == (300,)
+
+
+@pytest.mark.parametrize("shape", [(47_000, 47_000), (2_200_000, 32, 32)])
+def test_more_than_two_to_the_31_entries(cupy, shape):
+    if cupy.cuda.runtime.memGetInfo()[0] < 24e9:
+        pytest.skip("needs 24 GB of device memory")
+    # A cost that depends only on the row has the mean of its rows as its value.
+    rows = np.linspace(0, 1, int(np.prod(shape[:-1])), dtype=np.float32).reshape(shape[:-1]) ** 2
+    cost = cupy.empty(shape, np.float32)
+    cost[...] = cupy.asarray(rows)[..., None]
+    result = fastot.solve(cost, reg=0.1)
+    assert_allclose(result.value.get(), rows.mean(-1, dtype=float), atol=1e-5)
+    assert_allclose(result.value_linear.get(), rows.mean(-1, dtype=float), atol=1e-4)
+    del cost, result
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def test_a_full_pool_falls_back_to_streaming(cupy, rng):
+    x, y = cupy.asarray(np.float32(rng.normal(size=(2, 20_000, 40))))
+    expected, pool = fastot.solve_sample(x, y, reg=4), cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + (500 << 20))
+    try:
+        result = fastot.solve_sample(x, y, reg=4)
+        with pytest.raises(MemoryError):
+            _ = result.plan
+    finally:
+        pool.set_limit(0)
+    assert float(result.value) == pytest.approx(float(expected.value), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(20, 8, 3), (1, 1000, 3), (1, 200_000, 3)])
+def test_ctrl_c_ends_a_long_call(run_python, shape):
+    program = f"""
+        import os, signal, threading, fastot
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        x = np.random.default_rng(0).normal(size={shape})
+        fastot.solve([[1.0]], reg=1, backend="cuda")
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            fastot.solve_sample(x, x, reg=1, tol=0, max_iter=10**12, backend="cuda")
+        except KeyboardInterrupt:
+            print(round(fastot.solve([[2.0]], reg=1, backend="cuda").value, 6))
+    """
+    assert run_python(program, timeout=40) == "2.0"
+
+
+def test_nothing_is_compiled_at_run_time(run_python, tmp_path):
+    program = """
+        import cupy, fastot
+        x = cupy.asarray(np.random.default_rng(0).integers(99, size=(2, 5000, 40)))
+        for a, b in (x, (x[0, :, :2], x[1, :, :2]), (x[0, :30], x[1, :30])):
+            result = fastot.solve_sample(a, b, reg="auto")
+            result.grad_a, result.grad_x, result.map(), result.top_k(2), repr(result)
+        fastot.solve(x[0].T, reg="auto").plan
+        fastot.fit_gmm(x[0], 2, tol=0, max_iter=2).gmm.predict(x)
+    """
+    run_python(program, CUPY_CACHE_DIR=str(tmp_path))
+    assert not list(tmp_path.iterdir())
