@@ -54,12 +54,20 @@ struct TileBuilder {
                                                Index first, Index end, Index begin, Index d,
                                                Real* to) {
     const int k = threadIdx.x % kStage;
+    const auto point = [&](int load) {
+      return smaller(first + threadIdx.x / kStage + load * (kThreads / kStage), end - 1);
+    };
+    // With no branch between the loads, all are in flight at once.
     double x[kLoads];
+    const auto fetch = [&](const auto* data) {
+      data += smaller(begin + k, d - 1) * points.column_stride;
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      const Index i = smaller(first + threadIdx.x / kStage + load * (kThreads / kStage), end - 1);
-      x[load] = begin + k < d ? read(points, i, begin + k) * (factors ? factors[i] : 1) : 0;
-    }
+      for (int load = 0; load < kLoads; ++load) x[load] = data[point(load) * points.row_stride];
+    };
+    points.single ? fetch(reinterpret_cast<const float*>(points.data))
+                  : fetch(reinterpret_cast<const double*>(points.data));
+#pragma unroll
+    for (int load = 0; load < kLoads && factors; ++load) x[load] *= factors[point(load)];
 #pragma unroll
     for (int load = 0; load < kLoads; ++load)
       to[k * kPitch + threadIdx.x / kStage + load * (kThreads / kStage)] = x[load];
@@ -87,7 +95,7 @@ struct TileBuilder {
       Real run[4][4] = {};
       auto& sums = sizeof(Real) == 4 ? run : totals;
       const int count = static_cast<int>(smaller<Index>(kStage, problems.d - begin));
-#pragma unroll 4
+#pragma unroll(sizeof(Real) == 4 || kSlices > 1 ? 2 : 1)
       for (int k = slice; k < count; k += kSlices) {
         const Four p = *reinterpret_cast<const Four*>(xs + k * kPitch + row);
         const Four q = *reinterpret_cast<const Four*>(ys + k * kPitch + column);
@@ -124,7 +132,8 @@ struct TileBuilder {
 };
 
 template <class Builder>
-__global__ void __launch_bounds__(kThreads, 2) build_tiles(const __grid_constant__ Build job) {
+__global__ void __launch_bounds__(kThreads, Builder::kSlices > 1 ? 1 : 2)
+    build_tiles(const __grid_constant__ Build job) {
   Builder::run(job);
 }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kPassThreads = 256;
 
 template <class Passes, bool kRowPass>
-__global__ void __launch_bounds__(kPassThreads, 2)
+__global__ void __launch_bounds__(kPassThreads, Passes::kBlocksWanted)
     half_sweep(const __grid_constant__ HalfSweeps job, Index first) {
   kRowPass ? Passes::rows(job, first + blockIdx.x) : Passes::columns(job, first + blockIdx.x);
 }
@@ -27,7 +27,7 @@ struct GridGeometry {
   GridTeam& team;
   const SolveJob& job;
   ExactCost cost{};
-  Panels panels{team, job};
+  Panels panels{team, job.problems, 0.01 * job.accuracy};
   Memory scratch{team.context}, stored{team.context};
   View matrix{};  // Holds `matrix_rows` rows of built costs, if it has data.
   Index matrix_rows = 0;

@@ -1,5 +1,6 @@
 // Large problems: the driver runs on the host, and its vector work and sweeps are launches.
 #include "geometry.cuh"
+#include "plan.cuh"
 #include "solver/multiscale.hpp"
 #include "solver/plan.hpp"
 #include "solver/solution.hpp"
@@ -7,8 +8,6 @@
 
 namespace fastot::gpu {
 namespace {
-
-constexpr Index kSmallestMultiscale = 4096;
 
 GridTeam team_for(const Problems& problems, const Context& context, Index task_length,
                   bool counts_steps) {
@@ -34,7 +33,8 @@ Summary solve_on_grid(const SolveJob& job, const Context& context, bool counts_s
   }
   Summary summary{};
   for (Index problem = 0; problem < count && summary.status == Status::kOk; ++problem) {
-    if (Multiscale::suits(job, kSmallestMultiscale)) {
+    // Until their tiles fill the card, smaller clouds take no less time.
+    if (Multiscale::suits(job, kTile * context.hardware.multiprocessors)) {
       auto scales =
           with_scratch(scale_memory, [&](Arena& arena) { return Multiscale(arena, job); });
       tally(summary, problem, scales.run(team, problem, [&](const SolveJob& part) {
@@ -60,17 +60,25 @@ Summary read_plans_on_grid(const PlanJob& job, const Context& context) {
   GridTeam team = team_for(problems, context, length, false);
   // Each slot has buffers as long as a row.
   const Index slot_bytes = 2 * kRows * padded(length) * sizeof(double);
-  team.most_slots = smaller(smaller(team.most_slots, groups(rows, kRows)),
-                            larger<Index>((Index{1} << 31) / slot_bytes, 1));
+  team.most_slots =
+      smaller(smaller(sums_in_registers(job.op, problems.d, job.width) ? 1 : team.most_slots / 2,
+                      groups(rows, kRows)),
+              larger<Index>((Index{1} << 31) / slot_bytes, 1));
   Memory memory(context);
   while (team.most_slots > 1 && !memory.try_reserve(team.most_slots * slot_bytes * 2))
     team.most_slots /= 2;
   auto reader =
       with_scratch(memory, [&](Arena& arena) { return PlanReader<GridTeam>(team, arena, job); });
+  Problems oriented = problems;
+  if (job.transposed) {
+    exchange(oriented.n, oriented.m);
+    exchange(oriented.x, oriented.y);
+    exchange(oriented.a, oriented.b);
+  }
   Summary summary{};
   for (Index problem = 0; problem < problems.batch.count && summary.status == Status::kOk;
        ++problem) {
-    tally(summary, problem, {reader.run(problem), true, 0});
+    tally(summary, problem, {reader.run(problem, GridRows{team, oriented, problem}), true, 0});
     context.monitor->poll();
   }
   context.wait();

@@ -57,6 +57,7 @@ struct PointPasses {
     Real x[D], offset;
   };
 
+  static constexpr int kBlocksWanted = sizeof(Point) == 16 ? 3 : sizeof(Point) == 32 ? 2 : 1;
   static constexpr Index kBytesPerWarp = kTile * (sizeof(Point) + sizeof(Real));
 
   static __host__ __device__ Index row_tasks(Index n, int) { return groups(n, kTile); }
@@ -187,6 +188,7 @@ struct PointPasses {
 template <class Real, class Stored>
 struct MatrixPasses {
   static constexpr int kRun = 8;  // Rows that a warp reads at once.
+  static constexpr int kBlocksWanted = sizeof(Real) == 4 ? 2 : 1;
   static constexpr Index kBytesPerWarp = kTile * sizeof(double);
 
   static __host__ __device__ Index row_tasks(Index n, int threads) {

@@ -16,14 +16,16 @@ namespace {
 // Panels this large keep the card busy, and bound the memory of streaming.
 constexpr Index kPanelBytes = 256 << 20;
 
-// A warp to a point. Points without weight become zeros. Writes each point's squared length too.
+// A warp to a point. With weights, points that have none become zeros. Writes each point's squared
+// length too.
 __global__ void augment(const double* packed, const double* weight, Index count, Index d,
                         const double* centre, bool is_source, Index width, double* out,
                         double* lengths) {
   for (Index i = grid_thread() / kWarp; i < count; i += grid_threads() / kWarp) {
     double squares = 0;
     for (Index k = lane(); k < d; k += kWarp) {
-      const double x = weight[i] > 0 ? packed[packed_offset(i, d) + k * kPadding] - centre[k] : 0;
+      const double x =
+          !weight || weight[i] > 0 ? packed[packed_offset(i, d) + k * kPadding] - centre[k] : 0;
       out[i * width + k] = is_source ? -2 * x : x;
       squares += x * x;
     }
@@ -54,7 +56,8 @@ __global__ void finish_costs(const double* squares, Index count, bool take_root,
 
 struct Panels {
   GridTeam& team;
-  const SolveJob& job;
+  const Problems& problems;
+  double tolerance;  // Of a cost's error from cancellation, in units of reg.
   Memory operands{team.context}, squares{team.context};
   Index problem = 0, width = 0;
   double *x = nullptr, *y = nullptr;  // Null unless the products are used.
@@ -84,38 +87,36 @@ struct Panels {
       top[0] = larger(top[0], at(lengths));
     })[0];
     const double lost = 0x1p-51 * longest * width;
-    if ((cost.metric == Metric::kEuclidean ? sqrt(lost) : lost) <
-        0.01 * job.accuracy * job.problems.reg) {
+    if ((cost.metric == Metric::kEuclidean ? sqrt(lost) : lost) < tolerance * problems.reg) {
       x = sources;
       y = targets;
     }
   }
 
   Index rows_per_product() const {
-    const Index rows =
-        kPanelBytes / (job.problems.m * static_cast<Index>(sizeof(double))) / 128 * 128;
-    return smaller(larger<Index>(rows, 16), job.problems.n);
+    const Index rows = kPanelBytes / (problems.m * static_cast<Index>(sizeof(double))) / 128 * 128;
+    return smaller(larger<Index>(rows, 16), problems.n);
   }
 
   // Writes rows [first, first + count) to the contiguous `out`.
   void build(Index first, Index count, View out) {
     const Context& context = team.context;
-    const Index m = job.problems.m, run = rows_per_product();
+    const Index m = problems.m, run = rows_per_product();
     for (Index done = 0; done < count; done += run) {
       const Index rows = smaller(run, count - done);
       const View to = row_of(out, done);
       // The host stays only a little ahead of the card, so that Ctrl-C has little to wait for.
-      if (done / run % larger<Index>(4096 / job.problems.d, 1) == 1) context.wait();
+      if (done / run % larger<Index>(4096 / problems.d, 1) == 1) context.wait();
       context.monitor->poll();
       if (!x) {
-        build_costs(context, job.problems, {problem, 1, first + done, rows},
+        build_costs(context, problems, {problem, 1, first + done, rows},
                     out.single && sums_in_float32(), to);
         continue;
       }
       double* products = reinterpret_cast<double*>(squares.reserve(run * m * sizeof(double)));
       context.multiply(x + (first + done) * width, y, products, rows, m, width);
       const Shape shape{team.blocks_for(rows * m, 256, 16), 256};
-      const bool take_root = job.problems.metric == Metric::kEuclidean;
+      const bool take_root = problems.metric == Metric::kEuclidean;
       if (out.single) {
         launch(context, finish_costs<float>, shape, products, rows * m, take_root,
                reinterpret_cast<float*>(to.data));

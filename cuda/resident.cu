@@ -6,6 +6,7 @@
 #define FASTOT_DRIVER_ON_DEVICE
 
 #include "half_sweeps.cuh"
+#include "plan_points.cuh"
 #include "solver/plan.hpp"
 #include "solver/solution.hpp"
 #include "survey.cuh"
@@ -14,7 +15,7 @@
 namespace fastot::gpu {
 namespace {
 
-constexpr int kMostThreads = 256;
+constexpr int kMostThreads = 512;
 
 struct Group {
   int size, rank;
@@ -143,7 +144,7 @@ __device__ Index next_place(const Residents& residents, Index last) {
 }
 
 // `left` lists the problems to solve, or is null for the whole range.
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kMostThreads, 1)
     solve_problems(const __grid_constant__ SolveJob given,
                    const __grid_constant__ Residents residents, const Index* left, Index count,
                    bool inspect_only) {
@@ -174,7 +175,7 @@ __global__ void list_left(const bool* converged, Range range, Index* left,
     left[atomicAdd(count, 1ull)] = range.first + place;
 }
 
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kMostThreads, 1)
     read_plans(const __grid_constant__ PlanJob job, const __grid_constant__ Residents residents) {
   const int size = residents.group_size;
   BlockTeam team{blockIdx.x % size, size};
@@ -182,7 +183,12 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   PlanReader<BlockTeam> reader(team, own, job);
   for (Index place = blockIdx.x / size; place < residents.range.count; place += gridDim.x / size) {
     const Index problem = residents.range.first + place;
-    residents.record(problem, {reader.run(problem), true, 0});
+    const Status status = reader.run(problem, [&](const PlanRows& plan) {
+      if (!sums_in_registers(plan.op, plan.cost.d, plan.width)) return read_rows(team, plan);
+      team.tasks(groups(plan.cost.n, kWarp),
+                 [&](BlockTeam&, int, Index task) { sum_point_rows(plan, task); });
+    });
+    residents.record(problem, {status, true, 0});
   }
 }
 
@@ -275,8 +281,13 @@ Summary solve_resident(const SolveJob& job, Range range, Index unsolved, Residen
                        const Context& context) {
   const Problems& problems = job.problems;
   const Index longest = larger(problems.n, problems.m);
+  // With room to spare, a thread to an entry shortens each step of the driver.
+  const bool is_roomy =
+      unsolved <= context.hardware.multiprocessors &&
+      half_sweep_shared_bytes(kMostThreads, problems.d) <= context.hardware.shared_bytes;
   const int threads =
-      threads_for(unsolved < context.hardware.multiprocessors ? 2 * longest : longest);
+      is_roomy ? static_cast<int>(smaller<Index>(groups(longest, kWarp) * kWarp, kMostThreads))
+               : threads_for(longest);
   const Index shared_bytes = half_sweep_shared_bytes(threads, problems.d);
   const Index most_blocks = resident_blocks(context, solve_problems, threads, shared_bytes);
   // A barrier costs about as much as 16,000 entries of a sweep.
@@ -310,7 +321,8 @@ Summary read_plans_resident(const PlanJob& job, const Context& context) {
   const Index length = job.transposed ? problems.n : problems.m,
               rows = problems.n + problems.m - length;
   const int threads = threads_for(length);
-  const Index most_blocks = resident_blocks(context, read_plans, threads, kTeamSharedBytes);
+  const Index most_blocks =
+      resident_blocks(context, read_plans, threads, plan_shared_bytes(threads));
   // A total needs all rows in one block, and a weight gradient has no rows to divide.
   const bool divides = job.op != PlanOp::kTotalCost && job.op != PlanOp::kWeightGradient;
   BlockTeam team;
@@ -323,9 +335,9 @@ Summary read_plans_resident(const PlanJob& job, const Context& context) {
   in_runs(context, problems.batch.count, run, [&](Index first, Index count) {
     Residents residents{
         {first, count}, problems.batch.count, 1, nullptr, nullptr, own.used, 0, nullptr, nullptr};
-    const Index blocks = settle(residents, count, most_blocks,
-                                divides ? groups(rows, 4 * kRows) : 1, memory, context);
-    launch(context, read_plans, {blocks, threads, kTeamSharedBytes}, job, residents);
+    const Index blocks =
+        settle(residents, count, most_blocks, divides ? groups(rows, kWarp) : 1, memory, context);
+    launch(context, read_plans, {blocks, threads, plan_shared_bytes(threads)}, job, residents);
     merge(summary, await(residents, context, false));
   });
   return summary;

@@ -12,7 +12,8 @@ namespace fastot::gpu {
 namespace {
 
 constexpr int kLongestSide = 512;
-constexpr int kPatience = 64;
+// A step here is over a hundred times quicker than the driver's, so it is worth many of them.
+constexpr int kPatience = 256, kMostSteps = 2048;
 
 // Within 2 ulp for divisors in the range that scale_problem accepts.
 __device__ __forceinline__ float quotient(float p, float q) { return __fdividef(p, q); }
@@ -40,7 +41,7 @@ struct Vectors {
 template <class RealType, class Stored>
 struct InRegisters {
   using Real = RealType;
-  static constexpr int kThreads = kWarp, kBlocksWanted = sizeof(Real) == 4 ? 16 : 8;
+  static constexpr int kThreads = kWarp, kBlocksWanted = sizeof(Real) == 4 ? 16 : 1;
 
   struct alignas(16) Four {
     Real at[4];
@@ -67,9 +68,11 @@ struct InRegisters {
 #pragma unroll
     for (int j = 0; j < kWarp; ++j) least = smaller(tile[lane()][j], least);
     vectors.least[lane()] = least;
-#pragma unroll
+#pragma unroll(sizeof(Real) == 4 ? kWarp : 1)
     for (int j = 0; j < kWarp; ++j)
-      tile[lane()][j] = row[j] = power_of_two(Real(least - tile[lane()][j]) * sharpness);
+      tile[lane()][j] = power_of_two(Real(least - tile[lane()][j]) * sharpness);
+#pragma unroll
+    for (int j = 0; j < kWarp; ++j) row[j] = tile[lane()][j];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kWarp; ++i) column[i] = tile[i][lane()];
@@ -234,7 +237,7 @@ __device__ __forceinline__ bool scale_problem(const SolveJob& job, Index problem
   kernel.load(view_of(problems.x, problems.batch, problem), n, m, kLog2E / reg, vectors, scratch,
               overflow);
   const Real row_weight = a, column_weight = b, tol = 0.85 * job.tol;
-  const int most_steps = static_cast<int>(smaller<Index>(job.max_iter, 4 * kMostScalings));
+  const int most_steps = static_cast<int>(smaller<Index>(job.max_iter, kMostSteps));
   Real v = 1, row_sum, column_sum, error, mark = kInfinity;
   int steps = 0;
   while (true) {
@@ -314,8 +317,14 @@ Index choose(const SolveJob& job, Range range, const Context& context) {
   if (n <= 32 && m <= 32) return run<InRegisters<Real, Stored>>(job, range, context);
   if (n <= 128 && m <= 64) return run<InSharedMemory<Real, Stored, 2>>(job, range, context);
   if (m <= 128) return run<InSharedMemory<Real, Stored, 4>>(job, range, context);
-  if (m <= 256) return run<InSharedMemory<Real, Stored, 8>>(job, range, context);
-  return run<InSharedMemory<Real, Stored, 16>>(job, range, context);
+  if constexpr (sizeof(Real) == 4) {
+    if (m > 256) return run<InSharedMemory<Real, Stored, 16>>(job, range, context);
+  }
+  return run<InSharedMemory<Real, Stored, 8>>(job, range, context);
+}
+
+bool in_float32(const SolveJob& job) {
+  return job.value.single && job.tol > 5e-5 && job.problems.reg > 1e-15 && job.problems.reg < 1e15;
 }
 
 }  // namespace
@@ -323,12 +332,12 @@ Index choose(const SolveJob& job, Range range, const Context& context) {
 bool fits_scaling(const SolveJob& job) {
   const Problems& problems = job.problems;
   return problems.rho_a == kInfinity && problems.rho_b == kInfinity && !job.init.view.data &&
-         job.tol > 0 && job.max_iter > 1 && larger(problems.n, problems.m) <= kLongestSide;
+         job.tol > 0 && job.max_iter > 1 && problems.n <= kLongestSide &&
+         problems.m <= kLongestSide / (in_float32(job) ? 1 : 2);
 }
 
 Index scale_problems(const SolveJob& job, Range range, const Context& context) {
-  const bool single =
-      job.value.single && job.tol > 5e-5 && job.problems.reg > 1e-15 && job.problems.reg < 1e15;
+  const bool single = in_float32(job);
   if (job.problems.x.view.single)
     return single ? choose<float, float>(job, range, context)
                   : choose<double, float>(job, range, context);

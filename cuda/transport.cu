@@ -12,7 +12,8 @@ bool stays_resident(const Problems& problems) {
   const double entries = static_cast<double>(problems.n) * problems.m;
   const Index longest = larger(problems.n, problems.m), count = problems.batch.count;
   if (problems.d > kMostFusedDimensions && entries * problems.d > 0x1p31) return false;
-  return longest < 4096 || (count >= 16 && entries <= 0x1p24);
+  // A resident step takes as long as one driven from the host when its vectors are about this long.
+  return longest <= 1024 * count && entries <= 0x1p24;
 }
 
 // The job with the costs of `range` in place of its clouds.
@@ -82,7 +83,7 @@ Summary read_plan(const PlanJob& job, const Context& context) {
   const double work = static_cast<double>(problems.n) * problems.m * (8 + problems.d);
   const bool is_small =
       job.op == PlanOp::kTotalCost
-          ? work < 0x1p19 * problems.batch.count && work < 0x1p28
+          ? work < 0x1p20 * problems.batch.count && work < 0x1p28
           : work < 0x1p27 && (problems.n + problems.m) * (problems.d + 4) < 1 << 17;
   return is_small ? read_plans_resident(job, context) : read_plans_on_grid(job, context);
 }

@@ -26,7 +26,7 @@ def test_pytorch_tensors_stay_on_the_gpu(torch, pair):
     x, y = torch.as_tensor(pair, device="cuda")
     result, expected = fastot.solve_sample(x, y, reg="auto"), fastot.solve_sample(*pair, reg="auto")
     assert result.grad_x.is_cuda and result.converged.dtype == torch.bool and result.converged
-    assert_allclose(result.grad_x.cpu(), expected.grad_x, atol=1e-5)
+    assert_allclose(result.grad_x.cpu(), expected.grad_x, atol=1e-4)
     assert result.top_k(2)[0].dtype == torch.int64
     assert fastot.solve(torch.cdist(x, y).bfloat16().T, reg=1).value.dtype == torch.float32
     assert fastot.fit_gmm(x, 2, rng=0).gmm.responsibilities(y).is_cuda

@@ -1,10 +1,14 @@
 """Every CUDA kernel, at the smallest size that reaches it."""
 
+import copy
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastot
+from fastot.arrays import HOST
+from fastot.backends import choose_backend
 from oracle import METRICS, audit, audit_result, costs
 
 pytestmark = pytest.mark.usefixtures("cupy")
@@ -69,7 +73,7 @@ def test_groups_of_blocks(rng, dtype, d, metric):
 
 @pytest.mark.parametrize(
     ("n", "m"),
-    [(4099, 37), (4097, 300), (9, 4100), (7, 8200), (5, 16_500), (6, 33_000), (5, 51_300)],
+    [(1099, 37), (1030, 300), (9, 4100), (7, 8200), (5, 16_500), (6, 33_000), (5, 51_300)],
 )
 def test_fused_sweeps_of_each_width(rng, dtype, n, m):
     check(rng, dtype, n, m, 0, sharpness=0.5, unbalanced=2 if m % 200 else None)
@@ -79,7 +83,7 @@ def test_fused_sweeps_of_each_width(rng, dtype, n, m):
     ("d", "metric"), [(1, "sqeuclidean"), (3, "euclidean"), (5, "cityblock"), (7, "cosine")]
 )
 def test_sweeps_over_points(rng, dtype, d, metric):
-    check(rng, dtype, 37, 4100, d, metric, sharpness=0.3)
+    check(rng, dtype, 37, 1100, d, metric, sharpness=0.3)
 
 
 @pytest.mark.parametrize("budget", ["0", "100"])
@@ -88,30 +92,33 @@ def test_sweeps_over_points(rng, dtype, d, metric):
 )
 def test_built_and_streamed_costs(rng, dtype, d, metric, budget, monkeypatch):
     monkeypatch.setenv("FASTOT_COST_BUDGET_MB", budget)
-    check(rng, dtype, 35, 4100, d, metric, sharpness=0.3)
+    check(rng, dtype, 35, 1100, d, metric, sharpness=0.3)
 
 
 @pytest.mark.parametrize("d", [0, 2])
 def test_newton_on_the_whole_device(dtype, d):
     # Two tight clusters whose masses differ a little between the sides.
-    x, y = np.array([[0, 0], [1, 0]], dtype), np.zeros((4100, 2), dtype)
-    y[:2046, 0] = 1
+    x, y = np.array([[0, 0], [1, 0]], dtype), np.zeros((1100, 2), dtype)
+    y[:548, 0] = 1
     options = {"reg": 1e-3, "backend": "cuda"}
     result = (
         fastot.solve_sample(x, y, **options)
         if d
         else fastot.solve(costs(x, y).astype(dtype), **options)
     )
-    assert result.value_linear == pytest.approx(4 / 4100, abs=1e-4)
+    assert result.value_linear == pytest.approx(2 / 1100, abs=1e-4)
 
 
-def test_coarse_starts_and_skipped_tiles(rng):
-    check(rng, np.float32, 4100, 4200, 2, sharpness=0.01, unbalanced=(np.inf, 0.3))
+@pytest.mark.parametrize("metric", METRICS[:3])
+def test_coarse_starts_and_skipped_tiles(rng, metric, request):
+    # They begin at 64 points for each multiprocessor.
+    n, m = (300, 1100) if request.config.getoption("--emulate") else (9500, 9601)
+    check(rng, np.float32, n, m, 2, metric, sharpness=0.01, unbalanced=(np.inf, 0.3))
 
 
 @heavy
 @pytest.mark.parametrize("d", [0, 3, 40])
-@pytest.mark.parametrize("size", [700, 4500])
+@pytest.mark.parametrize("size", [700, 2500])
 @pytest.mark.parametrize(("sharpness", "unbalanced"), [(0.002, None), (0.01, 0.5)])
 def test_sharp_problems_of_each_kind(rng, dtype, d, size, sharpness, unbalanced):
     check(rng, dtype, size, size + 31, d, sharpness=sharpness, unbalanced=unbalanced)
@@ -136,14 +143,48 @@ def test_batches_of_clouds(rng, metric, shape):
     assert_allclose(result.grad_x, expected.grad_x, atol=2e-3 * np.abs(expected.grad_x).max())
 
 
-def test_reading_a_large_plan(rng):
-    result, found = check(rng, np.float64, 6, 30_000, 2, sharpness=0.5)
-    v = rng.normal(size=(30_000, 2))
-    assert result.value_linear == pytest.approx(found.linear)
-    assert_allclose(result.apply(v), found.plan @ v, atol=1e-12)
-    live = found.plan.sum(1) > 0
-    assert_array_equal(result.top_k(3)[0][live], np.argsort(-found.plan)[live, :3])
-    assert found.plan[np.arange(6), result.sample_targets(0)][live].all()
+@pytest.mark.parametrize(
+    ("d", "metric"),
+    [
+        (2, "cityblock"),
+        (3, "cosine"),
+        (5, "euclidean"),
+        (9, "euclidean"),
+        (12, "sqeuclidean"),
+        (40, "cosine"),
+    ],
+)
+@pytest.mark.parametrize("n", [6, pytest.param(5000, marks=heavy)])
+def test_reading_a_large_plan(rng, dtype, d, metric, n):
+    m = max(140_000 // (d + 4), 8000)
+    x, y = clouds(rng, n, m, d, dtype)
+    on_cpu = fastot.solve_sample(x, y, weights(rng, n), weights(rng, m), reg=d / 2, metric=metric)
+    on_gpu = copy.copy(on_cpu)
+    problem, engine = on_gpu._problem, choose_backend("cuda", HOST)
+    for name in "xyab":
+        setattr(problem, name, engine.put(getattr(problem, name)))
+    on_gpu._solution, on_gpu._backend = (
+        type(on_cpu._solution)(*map(engine.put, on_cpu._solution)),
+        engine,
+    )
+    wide = rng.normal(size=(m, 9))
+    readings = [
+        lambda result: result.value_linear,
+        lambda result: result.grad_x,
+        lambda result: result.map(),
+        lambda result: result.apply(wide),
+        lambda result: result.top_k(3)[1],
+        lambda result: result.sample_targets(0),
+    ]
+    for read in readings + [lambda result: result.grad_y, lambda result: result.marginal_b] * (
+        n > 6
+    ):
+        expected = read(on_cpu)
+        assert_allclose(
+            read(on_gpu),
+            expected,
+            atol=(1e-6 if dtype == np.float32 else 1e-11) * np.abs(expected).max(),
+        )
 
 
 @pytest.mark.parametrize("d", [0, 2, 40])

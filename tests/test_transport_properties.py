@@ -74,7 +74,7 @@ def test_streaming_gives_what_a_stored_cost_gives(native, rng, dtype, metric, mo
 def test_large_clouds_through_coarse_starts_and_skipped_tiles(
     native, rng, dtype, metric, d, sharpness, unbalanced
 ):
-    n, m = (4200, 4500) if native.backend == "cuda" else (1600, 1777)
+    n, m = (8500, 8700) if native.backend == "cuda" else (1600, 1777)
     x, y = (
         np.asarray(rng.normal(size=(k, d)) + 3 * rng.integers(2, size=(k, d)), dtype)
         for k in (n, m)

@@ -131,7 +131,8 @@ Summary read_plan(const PlanJob& job, Monitor& monitor) {
     Memory memory;
     auto reader =
         with_scratch(memory, [&](Arena& arena) { return PlanReader<CpuTeam>(team, arena, job); });
-    visit([&](Index problem) { return Verdict{reader.run(problem), true, 0}; });
+    const auto rows = [&](const PlanRows& plan) { read_rows(team, plan); };
+    visit([&](Index problem) { return Verdict{reader.run(problem, rows), true, 0}; });
   });
 }
 

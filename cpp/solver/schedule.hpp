@@ -32,7 +32,7 @@ FASTOT_SHARED double stage_reg(double reg, int stage) {
 
 FASTOT_SHARED bool meets(double error, double noise, double tol) { return error + noise <= tol; }
 
-// Small balanced problems begin by scaling an exponentiated cost, for at most this many steps.
+// On a CPU, small balanced problems begin by scaling an exponentiated cost.
 constexpr int kMostScalings = 300;
 
 FASTOT_SHARED bool suits_scaling(const Survey& survey, double reg) {

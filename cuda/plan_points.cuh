@@ -1,0 +1,83 @@
+// Sums over the rows of a plan between low-dimensional clouds, with no buffer: a lane to a row, and
+// the warps of a block dividing the columns.
+#pragma once
+
+#include "cost_rows.hpp"
+#include "solver/plan_rows.hpp"
+#include "team.cuh"
+
+namespace fastot::gpu {
+namespace {
+
+inline Index plan_shared_bytes(int threads) {
+  return kTeamSharedBytes + threads * (kMostFusedDimensions + 2) * sizeof(double);
+}
+
+__host__ __device__ inline bool sums_in_registers(PlanOp op, Index d, Index width) {
+  const bool is_sum = op != PlanOp::kEntries && op != PlanOp::kTopK && op != PlanOp::kSample;
+  return is_sum && d > 0 && d <= kMostFusedDimensions && width <= kMostFusedDimensions;
+}
+
+template <int D>
+__device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task) {
+  const ExactCost& cost = plan.cost;
+  const Metric metric = cost.metric;
+  const Index row = smaller(task * kWarp + lane(), cost.n - 1);
+  const int d = static_cast<int>(cost.d), width = static_cast<int>(plan.width);
+  double x[D], gap[D];
+#pragma unroll
+  for (int k = 0; k < D; ++k) x[k] = k < d ? cost.x[packed_offset(row, d) + k * kPadding] : 0;
+  // Calls f(tile, place in it, cost, bias - cost) with `gap` set.
+  const auto visit = [&](auto f) {
+    for (Index tile = warp(); tile < groups(cost.m, kPadding); tile += warps()) {
+      const double *y = cost.y + tile * kPadding * d, *bias = plan.bias + tile * kPadding;
+#pragma unroll 2
+      for (int j = 0; j < kPadding; ++j) {
+        double sum = 0;
+#pragma unroll
+        for (int k = 0; k < D; ++k)
+          sum = add_term(metric, sum, gap[k] = k < d ? x[k] - y[k * kPadding + j] : 0);
+        if (metric == Metric::kEuclidean) sum = sqrt(sum);
+        f(tile, j, sum, bias[j] - sum);
+      }
+    }
+  };
+  double peak[1] = {-kInfinity};
+  visit([&](Index, int, double, double score) { peak[0] = fmax(peak[0], score); });
+  across_warps<Larger>(peak);
+
+  const double sharpness = kLog2E / plan.reg;
+  const bool is_gradient = plan.op == PlanOp::kPointGradient, has_operand = plan.has_operand();
+  double sums[D + 2] = {};
+  visit([&](Index tile, int j, double entry, double score) {
+    const double exponent = (score - peak[0]) * sharpness;
+    if (exponent < -1080) return;
+    const double term = exp2(exponent);
+    sums[D] += term;
+    sums[D + 1] += term * entry;
+    const double pull =
+        is_gradient && metric == Metric::kEuclidean ? (entry > 0 ? term / entry : 0) : term;
+#pragma unroll
+    for (int k = 0; k < D; ++k) {
+      if (is_gradient)
+        sums[k] += pull * (metric == Metric::kCityblock ? (gap[k] > 0) - (gap[k] < 0) : gap[k]);
+      if (has_operand && k < width)
+        sums[k] += term * plan.values[(tile * width + k) * kPadding + j];
+    }
+  });
+  across_warps<Add>(sums);
+  if (warp() > 0 || task * kWarp + lane() >= cost.n) return;
+  const double mass = plan.row_mass(row, peak[0], sums[D]), mean_cost = sums[D + 1] / sums[D];
+#pragma unroll
+  for (int k = 0; k < D; ++k) {
+    if (k < width) plan.write_mean(row, k, mass, sums[k] / sums[D], mean_cost);
+  }
+}
+
+__device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task) {
+  larger(plan.cost.d, plan.width) <= 3 ? sum_point_rows<3>(plan, task)
+                                       : sum_point_rows<kMostFusedDimensions>(plan, task);
+}
+
+}  // namespace
+}  // namespace fastot::gpu
