@@ -5,6 +5,7 @@
 #pragma once
 
 #include "mma.cuh"
+#include "solver/exp2.hpp"
 #include "team.cuh"
 
 namespace fastot::gpu {
@@ -17,11 +18,21 @@ struct MixtureChunk {
   const double *centre, *means, *offsets, *log_cutoffs;
   const double*
       whiteners;  // Per component, blocks of 8 rows by 4 columns, in the order of the lanes.
-  const double* origins;                         // -W (mean - c)
-  double *points, *terms, *log_probs, *weights;  // Rows of points; a row of terms per component.
-  Index stride;                                  // Of the terms.
-  double* log_likelihoods;                       // One running sum per block.
+  const double* origins;  // -W (mean - c)
+  // Points go by fours, coordinate by coordinate. Terms have a row per component.
+  double *points, *terms, *log_probs, *weights;
+  Index stride;             // Of the terms.
+  double* log_likelihoods;  // One running sum per block.
 };
+
+// exp(x) for x <= 0, within (1 + |x|) ulp and with no branch. It is 0 below -700, and for NaN.
+__device__ __forceinline__ double negative_exp(double x) {
+  constexpr double kMagic = 0x1.8p52 + 1023;
+  const double power = x * kLog2E, rounded = power + kMagic;
+  const double scale = __longlong_as_double(
+      static_cast<long long>(static_cast<unsigned long long>(__double_as_longlong(rounded)) << 52));
+  return x > -700 ? exp2_near_zero(power - (rounded - kMagic)) * scale : 0;
+}
 
 // kWidth is the width, whose coordinates then stay in registers, or 0 for any.
 template <int kWidth>
@@ -35,7 +46,7 @@ __global__ void __launch_bounds__(128, 3)
   for (Index base = (grid_thread() / kWarp) * kWarp; base < chunk.count; base += grid_threads()) {
     // Fragment g holds points base + 8 g + row, and this lane ends with point base + 8 column +
     // row.
-    double* points = chunk.points + (base + row) * width + column;
+    double* points = chunk.points + (base + row / 4 * 4) * width + 4 * column + row % 4;
     double held[kWidth ? kWidth / 4 : 1][4];
 #pragma unroll
     for (int k = 0; k < width; k += 4) {
@@ -46,7 +57,7 @@ __global__ void __launch_bounds__(128, 3)
             k + column < job.d ? read(job.x, point, k + column) - chunk.centre[k + column] : 0;
         log_likelihood[0] += x - x;  // NaN marks a point that is not finite.
         if (kWidth) held[k / 4][g] = x;
-        if (!kWidth || job.with_moments) points[8 * g * width + k] = x;
+        if (!kWidth || job.with_moments) points[8 * g * width + 4 * k] = x;
       }
     }
     const Index own = base + 8 * column + row, point = chunk.first + own;
@@ -54,6 +65,7 @@ __global__ void __launch_bounds__(128, 3)
                keeps_terms = job.with_moments || job.responsibilities.data;
     double peak = -kInfinity, sum = 0;
     int best = 0;
+#pragma unroll(kWidth ? 2 : 1)
     for (int component = 0; component < components; ++component) {
       const double* whitener =
           chunk.whiteners + static_cast<Index>(component) * width * width + lane();
@@ -68,7 +80,9 @@ __global__ void __launch_bounds__(128, 3)
 #pragma unroll
         for (int k = 0; k < out + 8; k += 4) {
           const double w = __ldg(whitener + static_cast<Index>(out) * width + 8 * k);
-          const auto x = [&](int g) { return kWidth ? held[k / 4][g] : points[8 * g * width + k]; };
+          const auto x = [&](int g) {
+            return kWidth ? held[k / 4][g] : points[8 * g * width + 4 * k];
+          };
           multiply_add(z[0], z[1], x(0), x(1), w);
           multiply_add(z[2], z[3], x(2), x(3), w);
         }
@@ -89,7 +103,7 @@ __global__ void __launch_bounds__(128, 3)
       if (keeps_terms) chunk.terms[component * chunk.stride + own] = term;
       if (job.terms.data && is_point) write(job.terms, point, component, term);
       const bool leads = term > peak;
-      const double ratio = term > -kInfinity ? exp(-fabs(term - peak)) : 0;
+      const double ratio = negative_exp(-fabs(term - peak));
       sum = leads ? sum * ratio + 1 : sum + ratio;
       if (leads) peak = term, best = component;
     }

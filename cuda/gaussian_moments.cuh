@@ -17,44 +17,94 @@ struct MomentTiles {
   double* sums;                 // (slices, components, tiles, kTileSums), running over the chunks.
 };
 
-__global__ void __launch_bounds__(256, 3)
+struct TileSums {
+  double second[2][2][2], first[2], mass;
+};
+
+// `rows` and `columns` are this lane's coordinates in the upper and left halves of the tile.
+template <bool kDiagonal, bool kHasLower>
+__device__ __forceinline__ TileSums sum_tile(const MixtureChunk& chunk, Index component, int rows,
+                                             int columns, Index begin, Index step) {
+  const int width = static_cast<int>(chunk.width);
+  const double *mean = chunk.means + component * width,
+               *terms = chunk.terms + component * chunk.stride + lane();
+  const double row_means[2] = {mean[rows], kHasLower ? mean[rows + 8] : 0};
+  const double column_means[2] = {mean[columns], kDiagonal ? 0 : mean[columns + 8]};
+  const double log_cutoff = chunk.log_cutoffs[component];
+  const auto log_share_at = [&](Index base) {
+    return base < chunk.count ? terms[base] - chunk.log_probs[base + lane()] : 0;
+  };
+  TileSums sums{};
+  double ahead = log_share_at(begin);
+  for (Index base = begin; base < chunk.count; base += step) {
+    const double log_share = ahead;
+    ahead = log_share_at(base + step);
+    unsigned kept = __ballot_sync(kAllLanes, log_share > log_cutoff);
+    if (!kept) continue;
+    const double* points = chunk.points + base * width;
+    const double weight = chunk.weights[base + lane()];
+    // This lane's coordinates of one of the warp's points.
+    const auto load = [&](int point) {
+      const double* x = points + point / 4 * 4 * width + point % 4;
+      return Totals<4>{{__ldg(x + 4 * rows), kHasLower ? __ldg(x + 4 * rows + 32) : 0,
+                        kDiagonal ? 0 : __ldg(x + 4 * columns),
+                        kDiagonal ? 0 : __ldg(x + 4 * columns + 32)}};
+    };
+    const auto add = [&](const Totals<4>& x, double share) {
+      const double upper = x[0] - row_means[0], lower = x[1] - row_means[1];
+      const double weighted[2] = {share * upper, share * lower};
+      sums.first[0] += weighted[0];
+      sums.first[1] += weighted[1];
+      multiply_add(sums.second[0][0], sums.second[1][0], weighted[0], weighted[1],
+                   kDiagonal ? upper : x[2] - column_means[0]);
+      if (!kDiagonal)
+        multiply_add(sums.second[0][1], sums.second[1][1], weighted[0], weighted[1],
+                     x[3] - column_means[1]);
+      if (kDiagonal && kHasLower) multiply_add(sums.second[1][1], weighted[1], lower);
+    };
+    // Sixteen of the kept points at a time, all loaded before any is used. A missing one is -1.
+    double share = 0;
+    for (bool is_first = true; kept; is_first = false) {
+      Totals<4> x[4];
+      int source[4], fours = 0;
+#pragma unroll
+      for (int four = 0; four < 4; ++four) {
+        fours += kept != 0;
+        unsigned own = kept;
+#pragma unroll
+        for (int k = 0; k < 4; ++k, kept &= kept - 1) own = lane() % 4 == k ? kept : own;
+        source[four] = __ffs(own) - 1;
+        x[four] = load(larger(source[four], 0));
+      }
+      if (is_first)
+        sums.mass += share = log_share > log_cutoff ? negative_exp(log_share) * weight : 0;
+#pragma unroll
+      for (int four = 0; four < 4; ++four) {
+        if (four >= fours) break;
+        const double own = __shfl_sync(kAllLanes, share, larger(source[four], 0));
+        add(x[four], source[four] < 0 ? 0 : own);
+      }
+    }
+  }
+  return sums;
+}
+
+__global__ void __launch_bounds__(256, 2)
     add_moments(const __grid_constant__ MixtureChunk chunk, const MomentTiles tiles) {
   const Index task = grid_thread() / kWarp, per_slice = chunk.job.components * tiles.per_component;
   if (task >= per_slice * tiles.slices) return;
-  const Index slice = task / per_slice, component = task % per_slice / tiles.per_component;
+  const Index begin = task / per_slice * kWarp, step = tiles.slices * kWarp,
+              component = task % per_slice / tiles.per_component;
   int tile_row = 0, tile_column = static_cast<int>(task % tiles.per_component);
   while (tile_column > tile_row) tile_column -= ++tile_row;
-  const int width = static_cast<int>(chunk.width), rows = 16 * tile_row + lane() / 4,
-            columns = 16 * tile_column + lane() / 4;
-  const bool has_lower = rows + 8 < width, on_diagonal = tile_row == tile_column;
-  const double* mean = chunk.means + component * width;
-  const double row_means[2] = {mean[rows], has_lower ? mean[rows + 8] : 0};
-  const double log_cutoff = chunk.log_cutoffs[component];
-  const double* terms = chunk.terms + component * chunk.stride;
-  double second[2][2][2] = {}, first[2] = {}, mass = 0;
-  for (Index base = slice * kWarp; base < chunk.count; base += tiles.slices * kWarp) {
-    const double log_share = terms[base + lane()] - chunk.log_probs[base + lane()];
-    const unsigned kept = __ballot_sync(kAllLanes, log_share > log_cutoff);
-    if (!kept) continue;
-    const double share = log_share > log_cutoff ? exp(log_share) * chunk.weights[base + lane()] : 0;
-    mass += share;
-    const double* x = chunk.points + (base + lane() % 4) * width;
-#pragma unroll
-    for (int four = 0; four < kWarp; four += 4, x += 4 * width) {
-      if (!(kept >> four & 15)) continue;
-      const double weight = __shfl_sync(kAllLanes, share, four + lane() % 4);
-      const double upper = x[rows] - row_means[0],
-                   lower = has_lower ? x[rows + 8] - row_means[1] : 0;
-      const double left = on_diagonal ? upper : x[columns] - mean[columns];
-      const double right = on_diagonal ? lower : x[columns + 8] - mean[columns + 8];
-      const double weighted[2] = {weight * upper, weight * lower};
-      first[0] += weighted[0];
-      first[1] += weighted[1];
-      multiply_add(second[0][0], second[1][0], weighted[0], weighted[1], left);
-      if (has_lower || !on_diagonal)
-        multiply_add(second[0][1], second[1][1], weighted[0], weighted[1], right);
-    }
-  }
+  const int rows = 16 * tile_row + lane() / 4, columns = 16 * tile_column + lane() / 4;
+  const bool has_lower = rows + 8 < chunk.width;
+  auto [second, first, mass] =
+      tile_row == tile_column
+          ? (has_lower ? sum_tile<true, true>(chunk, component, rows, columns, begin, step)
+                       : sum_tile<true, false>(chunk, component, rows, columns, begin, step))
+          : (has_lower ? sum_tile<false, true>(chunk, component, rows, columns, begin, step)
+                       : sum_tile<false, false>(chunk, component, rows, columns, begin, step));
   double* sums = tiles.sums + task * kTileSums;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

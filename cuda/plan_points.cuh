@@ -18,10 +18,10 @@ __host__ __device__ inline bool sums_in_registers(PlanOp op, Index d, Index widt
   return is_sum && d > 0 && d <= kMostFusedDimensions && width <= kMostFusedDimensions;
 }
 
-template <int D>
+template <Metric kMetric, int D>
 __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task) {
   const ExactCost& cost = plan.cost;
-  const Metric metric = cost.metric;
+
   const Index row = smaller(task * kWarp + lane(), cost.n - 1);
   const int d = static_cast<int>(cost.d), width = static_cast<int>(plan.width);
   double x[D], gap[D];
@@ -36,8 +36,8 @@ __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task)
         double sum = 0;
 #pragma unroll
         for (int k = 0; k < D; ++k)
-          sum = add_term(metric, sum, gap[k] = k < d ? x[k] - y[k * kPadding + j] : 0);
-        if (metric == Metric::kEuclidean) sum = sqrt(sum);
+          sum = add_term(kMetric, sum, gap[k] = k < d ? x[k] - y[k * kPadding + j] : 0);
+        if (kMetric == Metric::kEuclidean) sum = sqrt(sum);
         f(tile, j, sum, bias[j] - sum);
       }
     }
@@ -56,13 +56,13 @@ __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task)
     sums[D] += term;
     sums[D + 1] += term * entry;
     const double pull =
-        is_gradient && metric == Metric::kEuclidean ? (entry > 0 ? term / entry : 0) : term;
+        is_gradient && kMetric == Metric::kEuclidean ? (entry > 0 ? term / entry : 0) : term;
 #pragma unroll
     for (int k = 0; k < D; ++k) {
-      if (is_gradient)
-        sums[k] += pull * (metric == Metric::kCityblock ? (gap[k] > 0) - (gap[k] < 0) : gap[k]);
-      if (has_operand && k < width)
-        sums[k] += term * plan.values[(tile * width + k) * kPadding + j];
+      const double sign = gap[k] > 0 ? 1.0 : gap[k] < 0 ? -1.0 : 0.0;
+      const double slope = kMetric == Metric::kCityblock ? sign : gap[k];
+      sums[k] += pull * (has_operand && k < width ? plan.values[(tile * width + k) * kPadding + j]
+                                                  : slope);
     }
   });
   across_warps<Add>(sums);
@@ -74,9 +74,18 @@ __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task)
   }
 }
 
+template <Metric kMetric>
+__device__ __forceinline__ void sum_point_rows_in(const PlanRows& plan, Index task) {
+  if (larger(plan.cost.d, plan.width) <= 3) return sum_point_rows<kMetric, 3>(plan, task);
+  sum_point_rows<kMetric, kMostFusedDimensions>(plan, task);
+}
+
 __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task) {
-  larger(plan.cost.d, plan.width) <= 3 ? sum_point_rows<3>(plan, task)
-                                       : sum_point_rows<kMostFusedDimensions>(plan, task);
+  switch (plan.cost.metric) {
+    case Metric::kEuclidean: return sum_point_rows_in<Metric::kEuclidean>(plan, task);
+    case Metric::kCityblock: return sum_point_rows_in<Metric::kCityblock>(plan, task);
+    default: return sum_point_rows_in<Metric::kSquaredEuclidean>(plan, task);
+  }
 }
 
 }  // namespace

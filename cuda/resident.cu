@@ -15,7 +15,7 @@
 namespace fastot::gpu {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 256;
 
 struct Group {
   int size, rank;
@@ -144,7 +144,7 @@ __device__ Index next_place(const Residents& residents, Index last) {
 }
 
 // `left` lists the problems to solve, or is null for the whole range.
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMostThreads, 2)
     solve_problems(const __grid_constant__ SolveJob given,
                    const __grid_constant__ Residents residents, const Index* left, Index count,
                    bool inspect_only) {
@@ -175,7 +175,7 @@ __global__ void list_left(const bool* converged, Range range, Index* left,
     left[atomicAdd(count, 1ull)] = range.first + place;
 }
 
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMostThreads, 2)
     read_plans(const __grid_constant__ PlanJob job, const __grid_constant__ Residents residents) {
   const int size = residents.group_size;
   BlockTeam team{blockIdx.x % size, size};
@@ -281,13 +281,8 @@ Summary solve_resident(const SolveJob& job, Range range, Index unsolved, Residen
                        const Context& context) {
   const Problems& problems = job.problems;
   const Index longest = larger(problems.n, problems.m);
-  // With room to spare, a thread to an entry shortens each step of the driver.
-  const bool is_roomy =
-      unsolved <= context.hardware.multiprocessors &&
-      half_sweep_shared_bytes(kMostThreads, problems.d) <= context.hardware.shared_bytes;
   const int threads =
-      is_roomy ? static_cast<int>(smaller<Index>(groups(longest, kWarp) * kWarp, kMostThreads))
-               : threads_for(longest);
+      threads_for(unsolved < context.hardware.multiprocessors ? 2 * longest : longest);
   const Index shared_bytes = half_sweep_shared_bytes(threads, problems.d);
   const Index most_blocks = resident_blocks(context, solve_problems, threads, shared_bytes);
   // A barrier costs about as much as 16,000 entries of a sweep.

@@ -252,16 +252,17 @@ __device__ __forceinline__ bool scale_problem(const SolveJob& job, Index problem
     v = own < m ? quotient(Real(1), column_sum) : 0;
   }
 
-  // Within this range no entry of K that underflowed can matter.
-  constexpr double kRange = sizeof(Real) == 4 ? 33 : 300;
   const double log_u = own < n ? -log(static_cast<double>(row_sum)) : 0;
   const double log_v = own >= m ? 0 : log(static_cast<double>(b > 0 ? v : 1 / column_sum));
   const double f = own < n ? vectors.least[own] + reg * log_u : 0, g = reg * log_v;
-  const bool in_range = fabs(log_u) < kRange && fabs(log_v) < kRange;
-  double sums[4] = {a * f, b * g, in_range ? a * fabs(log_u) + b * fabs(log_v) : kInfinity,
-                    a * fabs(f)};
+  const bool is_number = fabs(log_u) + fabs(log_v) < kInfinity;
+  double sums[4] = {a * f, b * g, a * fabs(log_u) + b * fabs(log_v), a * fabs(f)};
+  double peaks[2] = {is_number ? fabs(log_u) : kInfinity, fabs(log_v)};
   __syncthreads();
   across_block<Add>(sums);
+  across_block<Larger>(peaks);
+  // Within this range no entry of K that underflowed can matter.
+  if (!(peaks[0] + peaks[1] < (sizeof(Real) == 4 ? 69 : 660))) return false;
   const double noise =
       (sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52) * (4 * sums[2] + 16) + 0x1p-50 * sums[3] / reg;
   if (!meets(error, noise, job.tol)) return false;

@@ -158,7 +158,7 @@ bool fused_sweep(Arguments&&... arguments) {
          try_fused_sweep<Real, Stored, 512, 16>(arguments...) ||
          try_fused_sweep<Real, Stored, 512, 32>(arguments...) ||
          try_fused_sweep<Real, Stored, 512, sizeof(Real) == 4 ? 64 : 32>(arguments...) ||
-         try_fused_sweep<Real, Stored, 512, sizeof(Real) == 4 ? 100 : 32>(arguments...);
+         try_fused_sweep<Real, Stored, 512, sizeof(Real) == 4 ? 98 : 32>(arguments...);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "solver/portable.hpp"
+#include "solver/exp2.hpp"
 
 #define FASTOT_INLINE inline __attribute__((always_inline))
 
@@ -140,24 +140,6 @@ FASTOT_INLINE Doubles square_root(Doubles x) { return vsqrtq_f64(x); }
 FASTOT_INLINE Floats exp2_near_zero(Floats r) {
   const Floats high = (0.0013264729f * r + 0.0096715126f) * r + 0.0555073374f;
   return ((high * r + 0.2402224209f) * r + 0.6931469776f) * r + 1.0f;
-}
-
-// The same within 1e-17.
-FASTOT_INLINE Doubles exp2_near_zero(Doubles r) {
-  constexpr double kTerms[] = {7.072585949269223e-09,
-                               1.0178062445845774e-07,
-                               1.321544258792169e-06,
-                               1.525273382983612e-05,
-                               0.0001540353044173605,
-                               0.0013333558146416936,
-                               0.009618129107606888,
-                               0.0555041086648216,
-                               0.24022650695910097,
-                               0.6931471805599453,
-                               1.0};
-  Doubles sum = splat(4.4549605981865186e-10);
-  for (const double term : kTerms) sum = sum * r + term;
-  return sum;
 }
 
 // 2^x for every x: infinity on overflow, and possibly 0 where the result would be denormal.

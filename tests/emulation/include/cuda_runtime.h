@@ -41,6 +41,12 @@ inline void __nanosleep(unsigned) { emulation::sleep(); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __fdividef(float p, float q) { return p / q; }
 
+inline double __longlong_as_double(long long bits) {
+ double x;
+ std::memcpy(&x, &bits, sizeof(x));
+ return x;
+}
+
 inline long long __double_as_longlong(double x) {
   long long bits;
   std::memcpy(&bits, &x, sizeof(x));
