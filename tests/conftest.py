@@ -28,10 +28,13 @@ CALLS = (
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--no-pool", action="store_true", help="let a sanitiser see each allocation")
     parser.addoption("--emulate", metavar="MODULE", help="a _cuda built with FASTOT_CUDA=EMULATE")
 
 
 def pytest_configure(config):
+    if config.getoption("--no-pool"):
+        fastot.gpu.load()[0].cuda.set_allocator(None)
     if path := config.getoption("--emulate"):
         emulation.install(path)
     if config.getoption("--require-gpu"):
