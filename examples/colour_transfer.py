@@ -21,7 +21,7 @@ def palette(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def main(path: Path, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    source, target = (image[::stride, ::stride] / 255 for image in load_sample_images().images)
+    target, source = (image[::stride, ::stride] / 255 for image in load_sample_images().images)
     x0, x1 = source.reshape(-1, 3), target.reshape(-1, 3)
     fastot.show_config()
 
@@ -39,7 +39,7 @@ def main(path: Path, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
     begin = time.perf_counter()
     starts = [fastot.fit_gmm(x, 8, tol=1e-3, rng=0).gmm for x in spread]
     fit = fastot.fit_gmm_pair(
-        *spread, starts, reg=0.01, weight_transport=0.1, method="adam", tol=1e-3
+        *spread, starts, reg=0.01, weight_transport=1, method="adam", tol=1e-3
     )
     print(
         f"Distance between the coupled mixtures of all {len(x0):,} pixels of each: "

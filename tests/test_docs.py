@@ -29,5 +29,7 @@ def test_the_demo_gives_one_photograph_the_colours_of_the_other(tmp_path, capsys
     demo = runpy.run_path(ROOT / "examples/colour_transfer.py")
     recoloured, target = demo["main"](tmp_path / "picture.png", stride=6)
     assert re.search(r"Sinkhorn.*: 0\.\d+.*\n.*mixtures.*: 0\.\d+", capsys.readouterr().out, re.S)
-    assert np.abs(recoloured.mean((0, 1)) - target.mean((0, 1))).max() < 0.03
+    pixels = [np.float32(image.reshape(-1, 3)[::5]) for image in (recoloured, target)]
+    # The photographs themselves are 0.5 apart.
+    assert fastot.solve_sample(*pixels, reg=0.01).value_linear < 0.2
     assert (tmp_path / "picture.png").stat().st_size > 1000
