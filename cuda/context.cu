@@ -60,6 +60,8 @@ void Context::wait(const std::function<void()>& meanwhile) const {
   check(state, "a kernel");
 }
 
+void Context::drain() const { cudaStreamSynchronize(static_cast<cudaStream_t>(stream)); }
+
 char* Context::mailbox() {
   struct Page {
     void* data = nullptr;

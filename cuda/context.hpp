@@ -37,6 +37,8 @@ struct Context {
   void select(int device);
   // Waits for the stream, and calls `meanwhile` every few milliseconds.
   void wait(const std::function<void()>& meanwhile = nullptr) const;
+  // Waits for the stream, whatever its state, so that nothing of a failed call is still running.
+  void drain() const;
   // The thread's page of kMailboxBytes of host memory that kernels can write to.
   static char* mailbox();
   // Copies at most kMailboxBytes to the host, after the work so far.

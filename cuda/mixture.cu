@@ -17,20 +17,22 @@ void lay_out(const MixtureJob& job, MixtureChunk& chunk, double* host, const dou
   double *whiteners = origins + components * width,
          *offsets = whiteners + components * width * width;
   double* log_cutoffs = offsets + components;
-  // A component's own mean, so that an outlying one cannot draw the centre away from all the rest.
-  Index heaviest = 0;
-  for (Index k = 1; k < components; ++k)
-    heaviest = job.mixing[k] > job.mixing[heaviest] ? k : heaviest;
-  for (Index i = 0; i < d; ++i) centre[i] = job.means[heaviest * d + i];
+  // The mean nearest to zero: subtracting it costs no point more digits than the point has.
+  for (Index i = 0; i < d; ++i) {
+    centre[i] = job.means[i];
+    for (Index k = 1; k < components; ++k) {
+      if (fabs(job.means[k * d + i]) < fabs(centre[i])) centre[i] = job.means[k * d + i];
+    }
+  }
   for (Index k = 0; k < components; ++k) {
     offsets[k] = job.offsets[k];
     log_cutoffs[k] = log(kNegligibleShare * job.mixing[k]);
     for (Index i = 0; i < d; ++i) {
-      means[k * width + i] = job.means[k * d + i] - centre[i];
+      if (job.with_moments) means[k * width + i] = job.centres[k * d + i] - centre[i];
       for (Index j = 0; j <= i; ++j) {
         const double entry = job.whiteners[(k * d + i) * d + j];
         whiteners[(k * width + i / 8 * 8) * width + j / 4 * kWarp + i % 8 * 4 + j % 4] = entry;
-        origins[k * width + i] -= entry * means[k * width + j];
+        origins[k * width + i] -= entry * (job.means[k * d + j] - centre[j]);
       }
     }
   }

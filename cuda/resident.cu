@@ -17,6 +17,11 @@ namespace {
 
 constexpr int kMostThreads = 256;
 
+// In the host's memory, where both sides can see them while a kernel runs.
+struct Signals {
+  volatile Index done, cancelled;
+};
+
 struct Group {
   int size, rank;
   unsigned* arrivals;
@@ -48,7 +53,8 @@ FASTOT_STAGE void run_halves(const HalfSweeps& shared_job, Group& group) {
 
 struct GroupGeometry {
   Group group;
-  const Counters* counters;
+  const Signals* signals;
+  Index unchecked;  // Entries swept since the last look at the signals.
   Index* max_iter;  // Set to 0 to end the solve.
   ExactCost cost;
   double *shifts, *factors, *softmin, *columns;
@@ -87,6 +93,7 @@ struct GroupGeometry {
   }
 
   FASTOT_STAGE void sweep(const Sweep& sweep) {
+    if (*max_iter == 0) return;
     HalfSweeps job{cost, sweep, shifts, factors, nullptr};
     const bool is_shared = group.size > 1;
     if (is_shared) {
@@ -95,11 +102,11 @@ struct GroupGeometry {
       group.barrier();  // The others may still be copying the last results.
     }
     with_passes(job, [&](auto passes) { run_halves<decltype(passes)>(job, group); });
-    if (group.rank == 0 && threadIdx.x == 0) {
-      *cancelled = *static_cast<const volatile unsigned long long*>(&counters->cancelled) != 0;
-    }
+    const bool checks = (unchecked += cost.n * cost.m / group.size + (1 << 16)) > 1 << 22;
+    if (checks && group.rank == 0 && threadIdx.x == 0) *cancelled = signals->cancelled != 0;
     group.barrier();
-    if (*cancelled) *max_iter = 0;
+    if (checks && *cancelled) *max_iter = 0;
+    if (checks) unchecked = 0;
     if (!is_shared) return;
     for (Index i = threadIdx.x; i < cost.n && sweep.kind == SweepKind::kMarginal; i += blockDim.x)
       sweep.softmin[i] = softmin[i];
@@ -116,12 +123,14 @@ struct Residents {
   Index block_bytes, group_bytes;
   Counters* counters;
   unsigned* arrivals;
+  Signals* signals;
 
   __device__ Arena own_arena() const { return {block_scratch + blockIdx.x * block_bytes, 0}; }
 
   __device__ void record(Index problem, const Verdict& verdict) const {
     if (threadIdx.x != 0 || blockIdx.x % group_size != 0) return;
-    atomicAdd(&counters->done, 1ull);
+    const Index done = static_cast<Index>(atomicAdd(&counters->done, 1ull)) + 1;
+    if (done % (1 + range.count / 1024) == 0) signals->done = done;
     if (verdict.status != Status::kOk) {
       atomicMax(&counters->refusal,
                 4ull * (batch_count - problem) + static_cast<int>(verdict.status));
@@ -153,7 +162,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   BlockTeam team;
   GroupGeometry geometry{};
   geometry.group = {size, static_cast<int>(blockIdx.x % size), residents.arrivals + number, 0};
-  geometry.counters = residents.counters;
+  geometry.signals = residents.signals;
   geometry.max_iter = &job.max_iter;
   Arena shared{residents.group_scratch + number * residents.group_bytes, 0},
       own = residents.own_arena();
@@ -205,6 +214,9 @@ Index settle(Residents& residents, Index count, Index most_blocks, Index largest
     char* scratch = room > 1 ? memory.try_reserve(bytes) : memory.reserve(bytes);
     if (!scratch) continue;
     clear(context, scratch, head);
+    residents.signals = reinterpret_cast<Signals*>(Context::mailbox() + kMailboxBytes) - 1;
+    residents.signals->done = 0;
+    residents.signals->cancelled = 0;
     residents.group_size = static_cast<int>(size);
     residents.counters = reinterpret_cast<Counters*>(scratch);
     residents.arrivals = reinterpret_cast<unsigned*>(residents.counters + 1) + 2;
@@ -214,57 +226,17 @@ Index settle(Residents& residents, Index count, Index most_blocks, Index largest
   }
 }
 
-// A second stream, through which the host reads and stops a running kernel.
-class SideChannel {
- public:
-  explicit SideChannel(Counters* counters) : counters_(counters) {}
-  SideChannel(const SideChannel&) = delete;
-  ~SideChannel() {
-    if (stream_) cudaStreamDestroy(stream_);
-  }
-
-  Index done() {
-    unsigned long long count = 0;
-    check(cudaMemcpyAsync(&count, &counters_->done, sizeof(count), cudaMemcpyDeviceToHost, open()),
-          "reading progress");
-    check(cudaStreamSynchronize(stream_), "reading progress");
-    return static_cast<Index>(count);
-  }
-
-  void cancel() {
-    const unsigned long long yes = 1;
-    check(cudaMemcpyAsync(&counters_->cancelled, &yes, sizeof(yes), cudaMemcpyHostToDevice, open()),
-          "stopping a kernel");
-    check(cudaStreamSynchronize(stream_), "stopping a kernel");
-  }
-
- private:
-  cudaStream_t open() {
-    if (!stream_)
-      check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
-    return stream_;
-  }
-
-  Counters* counters_;
-  cudaStream_t stream_ = nullptr;
-};
-
 Summary await(const Residents& residents, const Context& context, bool shows_progress) {
-  SideChannel side(residents.counters);
-  Index shown = 0, calls = 0;
+  Index shown = 0;
   const auto show = [&](Index done) {
-    if (shows_progress && done > shown && done <= residents.range.count)
-      context.monitor->advance(done - shown), shown = done;
+    if (shows_progress && done > shown) context.monitor->advance(done - shown), shown = done;
   };
   Counters counters;
   try {
-    counters =
-        *reinterpret_cast<const Counters*>(context.fetch(residents.counters, sizeof(Counters), [&] {
-          if (shows_progress && ++calls % 512 == 0) show(side.done());
-        }));
+    counters = *reinterpret_cast<const Counters*>(context.fetch(
+        residents.counters, sizeof(Counters), [&] { show(residents.signals->done); }));
   } catch (const Cancelled&) {
-    // The kernel may still be queued behind the clearing of its counters.
-    while (cudaStreamQuery(stream_of(context)) == cudaErrorNotReady) side.cancel();
+    residents.signals->cancelled = 1;
     throw;
   }
   show(static_cast<Index>(counters.done));
@@ -297,7 +269,7 @@ Summary solve_resident(const SolveJob& job, Range range, Index unsolved, Residen
   Solver<BlockTeam, GroupGeometry>(team, geometry, own, job);
   geometry.reserve(shared, problems);
   Residents residents{range,    problems.batch.count, 1,       nullptr, nullptr,
-                      own.used, shared.used,          nullptr, nullptr};
+                      own.used, shared.used,          nullptr, nullptr, nullptr};
   Memory memory(context), list(context);
   const Index blocks = settle(residents, unsolved, most_blocks, largest_group, memory, context);
   Index* left = nullptr;
@@ -329,7 +301,8 @@ Summary read_plans_resident(const PlanJob& job, const Context& context) {
                                                             (8 + problems.d + job.width % length)));
   in_runs(context, problems.batch.count, run, [&](Index first, Index count) {
     Residents residents{
-        {first, count}, problems.batch.count, 1, nullptr, nullptr, own.used, 0, nullptr, nullptr};
+        {first, count}, problems.batch.count, 1, nullptr, nullptr, own.used, 0, nullptr, nullptr,
+        nullptr};
     const Index blocks =
         settle(residents, count, most_blocks, divides ? groups(rows, kWarp) : 1, memory, context);
     launch(context, read_plans, {blocks, threads, plan_shared_bytes(threads)}, job, residents);

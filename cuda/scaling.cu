@@ -263,9 +263,9 @@ __device__ __forceinline__ bool scale_problem(const SolveJob& job, Index problem
   across_block<Larger>(peaks);
   // Within this range no entry of K that underflowed can matter.
   if (!(peaks[0] + peaks[1] < (sizeof(Real) == 4 ? 69 : 660))) return false;
-  const double noise =
-      (sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52) * (4 * sums[2] + 16) + 0x1p-50 * sums[3] / reg;
-  if (!meets(error, noise, job.tol)) return false;
+  const double rounding = sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52;
+  const double noise = rounding * (4 * sums[2] + 16) + 0x1p-50 * sums[3] / reg;
+  if (!meets(error, noise, job.tol) || drowns_value(rounding, reg, sums[3], job.tol)) return false;
   const double row_mean = sums[0] - reg * log(mass), shift = (row_mean - sums[1]) / 2;
   if (own < n) job.f[problem * n + own] = f - shift - reg * log(mass);
   if (own < m) job.g[problem * m + own] = g + shift;

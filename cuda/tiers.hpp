@@ -15,7 +15,6 @@ struct Counters {
   unsigned long long worst_error;  // The bits of a positive double, which order as it does.
   unsigned long long
       refusal;  // Four times (problems after the first refused one + 1), plus its status.
-  unsigned long long cancelled;
 };
 
 // Whole small problems by matrix scaling, in one launch. Returns how many it left, which it marks

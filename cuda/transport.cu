@@ -57,7 +57,9 @@ Summary solve(const SolveJob& job, const Context& context, bool counts_steps) {
     run = smaller(smaller(run, count),
                   smaller(room / bytes, (Index{1} << 38) / (entries * problems.d)));
     while (run > 0 && !costs.try_reserve(run * bytes)) run /= 2;
-    if (run == 0) return solve_on_grid(job, context, counts_steps);
+    if (run == 0 && problems.d > kMostFusedDimensions)
+      return solve_on_grid(job, context, counts_steps);
+    if (run == 0) return solve_resident(job, {0, count}, count, Residence::kSolveAll, context);
   }
   // Work that takes a while is not begun before all of the input has passed.
   if (count > 1 &&

@@ -32,17 +32,22 @@ def test_pytorch_tensors_stay_on_the_gpu(torch, pair):
     assert fastot.fit_gmm(x, 2, rng=0).gmm.responsibilities(y).is_cuda
 
 
-def test_work_waits_for_pytorchs_current_stream(torch):
-    cost = torch.zeros(50, 50, device="cuda")
+@pytest.mark.parametrize("kind", ["float32", "int32"])
+def test_work_waits_for_pytorchs_current_stream(torch, kind):
+    cost = torch.zeros(50, 50, device="cuda", dtype=getattr(torch, kind))
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for level in (1, 2):
             torch.cuda._sleep(100_000_000)
             cost.fill_(level)
-            assert fastot.solve(cost, reg=1).value_linear.item() == pytest.approx(level)
+            result = fastot.solve(cost.T if level == 2 else cost, reg=1)
+            assert result.value_linear.item() == pytest.approx(level)
+            assert result.potential_a.mean().item() == pytest.approx(level / 2)
 
 
 def test_work_waits_for_cupys_current_stream(cupy):
     busy = cupy.ones((6000, 6000))
+    cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True):
         for level in (1, 2):
             cost = ((level * busy) @ busy)[:50, :50]

@@ -127,3 +127,14 @@ def test_a_miss_is_warned_of(rng):
 def test_refusals(api, x, init, options, message):
     with pytest.raises(ValueError, match=message):
         api.fit_gmm(x, init, **options)
+
+
+def test_one_step_from_a_distant_start(api, rng):
+    x = rng.normal(size=500)
+    fit = api.fit_gmm(x, GaussianMixture([1], [1e9], [1]), tol=0, max_iter=1)
+    assert fit.gmm.covariances.item() == pytest.approx(x.var())
+
+
+def test_a_rare_value_sets_its_columns_units():
+    x = 1e-6 * (np.arange(100_000) == 777)
+    assert fastot.fit_gmm(x, 1).gmm.covariances.item() == pytest.approx(x.var(), abs=0, rel=1e-9)

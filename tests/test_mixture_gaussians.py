@@ -103,3 +103,26 @@ def test_maps_and_interpolation_arrive_at_the_target(mixtures):
 def test_the_map_is_right_far_from_every_component():
     first, second = (GaussianMixture([0.5, 0.5], means, [0.01, 0.01]) for means in ([0, 1], [1, 2]))
     assert_allclose(fastot.solve_gmm(first, second, reg=0.01).map([[50.0]]), [[51]])
+
+
+@pytest.mark.parametrize("units", [np.logspace(0, 9, 6), np.logspace(4, -5, 6)[[3, 0, 5, 1, 4, 2]]])
+def test_maps_keep_the_columns_in_small_units(rng, units):
+    shapes = [np.cov(rng.normal(size=(6, 30))) for _ in range(2)]
+    source, target = (shape * np.outer(units, units) for shape in shapes)
+    linear = (
+        fastot.gaussian_map(np.zeros(6), source, np.zeros(6), target)[0] * units / units[:, None]
+    )
+    assert_allclose(linear @ shapes[0] @ linear.T, shapes[1], atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_source_that_is_singular_but_for_rounding_is_refused(seed):
+    factor = np.random.default_rng(seed).normal(size=(3, 2))
+    with pytest.raises(ValueError, match="cov0 is singular"):
+        fastot.gaussian_map(np.zeros(3), factor @ factor.T, np.zeros(3), np.eye(3))
+
+
+@pytest.mark.parametrize("block", [[[0.04, 0.1], [0.1, 0.04]], [[1, 1], [0, 1]]])
+def test_a_wide_column_does_not_hide_a_bad_narrow_one(block):
+    with pytest.raises(ValueError, match=r"negative eigenvalue|not symmetric"):
+        GaussianMixture([1], np.zeros((1, 3)), np.float32([scipy.linalg.block_diag(1.6e7, block)]))

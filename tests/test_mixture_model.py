@@ -84,3 +84,10 @@ def test_bad_parameters(arguments, message):
 def test_a_singular_component_has_no_density():
     with pytest.raises(ValueError, match=r"covariances\[1\] is singular"):
         GaussianMixture([0.5, 0.5], [0, 1], [1, 0]).log_prob([0])
+
+
+def test_a_distant_heavy_component_leaves_the_others_their_digits(backend):
+    gmm = GaussianMixture([0.6, 0.4], [1e20, 0], [1, 1])
+    assert gmm.log_prob([3.1], backend=backend) == pytest.approx(
+        np.log(0.4) + multivariate_normal.logpdf(3.1)
+    )

@@ -169,3 +169,14 @@ def test_a_fit_that_cannot_get_there_says_so(clouds):
 def test_refusals(clouds, starts, change, error, message):
     with pytest.raises(error, match=message):
         fastot.fit_gmm_pair(**{"x0": clouds[0], "x1": clouds[1], "init": starts, **SHORT, **change})
+
+
+@pytest.mark.parametrize(("unit", "columns"), [(1, 2), (1e-4, 2), (1, 3)])
+def test_a_converged_fit_has_nothing_left_to_gain(rng, unit, columns):
+    clouds = [rng.normal(size=(300, 2)) + 5 * rng.integers(k, size=(300, 1)) for k in (2, 2)]
+    clouds = [unit * np.c_[x, np.zeros(300)][:, :columns] for x in clouds]
+    options = {"reg": 0.1 * unit**2, "method": "adam"}
+    fit = fastot.fit_gmm_pair(*clouds, 2, rng=0, **options)
+    slower = {"learning_rate": 1e-5 * unit, "tol": 0, "max_iter": 30}
+    later = fastot.fit_gmm_pair(*clouds, (fit.gmm0, fit.gmm1), **slower, **options)
+    assert fit.converged and later.objective - fit.objective < 1e-5

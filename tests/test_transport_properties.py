@@ -131,3 +131,13 @@ def test_plans_agree_with_pot(rng, metric):
     assert_allclose(
         relaxed.plan, ot.sinkhorn_unbalanced(a, b, cost, 0.5, 2, stopThr=1e-12), atol=1e-9
     )
+
+
+@pytest.mark.parametrize("tol", [1.5e-6, 2.5e-5])
+def test_many_equal_rows_round_alike(native, tol):
+    rng = np.random.default_rng(44)
+    cost, b = np.tile(np.float32(0.3 * rng.random((1, 2))), (1536, 1)), rng.dirichlet([5, 5])
+    assert (
+        audit_result(native.solve(cost, None, b, reg=0.1, tol=tol), cost, None, b).marginal_error
+        <= tol
+    )

@@ -154,3 +154,20 @@ def test_an_empty_batch(api):
 def test_repr_is_short(api):
     assert repr(api.solve([[2.0]], reg=1)) == "Transport(value=2, converged=True, size=1x1, reg=1)"
     assert "converged=5/5" in repr(api.solve(np.ones((5, 2, 2)), reg=1))
+
+
+def test_an_empty_bin_has_its_one_sided_slope(api, clouds):
+    cost, a, step = (
+        costs(*clouds[:2]),
+        np.array([0.5, 0, 0.25, 0.25, 0]),
+        1e-7 * np.array([-1, 1, 0, 0, 0]),
+    )
+    before, after = (api.solve(cost, w, reg=0.3, tol=1e-12) for w in (a, a + step))
+    assert before.grad_a @ step == pytest.approx(after.value - before.value, rel=1e-4)
+    assert before.grad_a.sum() == pytest.approx(0, abs=1e-12)
+
+
+def test_changing_the_potentials_does_not_change_the_result(api, clouds):
+    result = api.solve_sample(*clouds, reg=1)
+    result.potential_a[:] -= 1
+    assert result.plan.sum() == pytest.approx(1)

@@ -190,6 +190,7 @@ def test_padding_changes_nothing(api, rng, dtype, reg, unbalanced):
     assert padded.reg == plain.reg
     assert padded.value == approx(plain.value, rel=1e-5)
     assert_allclose(padded.grad_x, np.insert(plain.grad_x, places, 0, axis=0), atol=2e-4)
+    assert_allclose(padded.grad_a[weights[0] > 0], plain.grad_a, atol=1e-2)
     assert not padded.grad_x[weights[0] == 0].any() and not padded.grad_y[weights[1] == 0].any()
     assert np.isfinite(np.r_[padded.potential_a, padded.potential_b, padded.grad_a]).all()
 
@@ -265,3 +266,30 @@ def test_a_miss_is_flagged_and_warned_of_once(api, rng):
 def test_what_float64_cannot_resolve_is_not_called_converged(native, rng):
     with pytest.warns(fastot.ConvergenceWarning):
         assert not native.solve(1 + rng.random((7, 5)), reg=1e-15).converged
+
+
+@pytest.mark.parametrize("reg", [1e3, 1e7, 1e12, 1e30])
+@pytest.mark.parametrize("unbalanced", [None, (np.inf, 1e40)])
+def test_a_huge_reg_gives_the_mean_cost(api, rng, dtype, reg, unbalanced):
+    cost = rng.random((32, 16)).astype(dtype)
+    result = api.solve(cost, reg=reg, unbalanced=unbalanced)
+    assert result.value == approx(cost.mean(dtype=float), abs=0.05 / reg + 2e-6)
+    assert_allclose(
+        result.grad_a, cost.mean(1) - cost.mean(1).mean() + result.grad_a.mean(), atol=1e-3
+    )
+
+
+def test_a_huge_penalty_keeps_the_gradients_digits(api):
+    gradients = [api.solve_sample(*LINE, reg=1, unbalanced=rho).grad_a for rho in (1e8, 1e18)]
+    assert_allclose(*gradients, atol=1e-5)
+
+
+@pytest.mark.parametrize("cost", [1e10, 1e30])
+def test_auto_reg_on_one_huge_cost(api, cost):
+    assert api.solve([[cost]], reg="auto").plan == approx(1)
+
+
+def test_auto_reg_does_not_alias_with_a_batch(rng):
+    batch = rng.random((30, 30)) * np.tile([1, 1e3], 32)[:, None, None]
+    regs = [fastot.solve(part, reg="auto").reg for part in (batch, batch[::-1], batch[:2])]
+    assert max(regs) < 2 * min(regs)

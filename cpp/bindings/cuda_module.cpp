@@ -47,18 +47,24 @@ class Cuda {
     return given;
   }
 
-  Summary solve(const SolveJob& job, Monitor& monitor) { return gpu::solve(job, open(monitor)); }
+  Summary solve(const SolveJob& job, Monitor& monitor) { return run(gpu::solve, job, monitor); }
   Summary read_plan(const PlanJob& job, Monitor& monitor) {
-    return gpu::read_plan(job, open(monitor));
+    return run(gpu::read_plan, job, monitor);
   }
-  void evaluate(const MixtureJob& job, Monitor& monitor) { gpu::evaluate(job, open(monitor)); }
-  void copy(const gpu::CopyJob& job, Monitor& monitor) { gpu::copy(job, open(monitor)); }
+  void evaluate(const MixtureJob& job, Monitor& monitor) { run(gpu::evaluate, job, monitor); }
+  void copy(const gpu::CopyJob& job, Monitor& monitor) { run(gpu::copy, job, monitor); }
 
  private:
-  const gpu::Context& open(Monitor& monitor) {
+  template <class Result, class Job>
+  Result run(Result (*work)(const Job&, const gpu::Context&), const Job& job, Monitor& monitor) {
     context_.monitor = &monitor;
     context_.select(device_);
-    return context_;
+    try {
+      return work(job, context_);
+    } catch (...) {
+      context_.drain();
+      throw;
+    }
   }
 
   int device_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include "bindings/views.hpp"
 #include "solver/gaussians.hpp"
@@ -12,33 +13,34 @@ namespace fastot {
 template <class Device>
 void bind_mixture(py::module_& module) {
   using Host = py::array_t<double, py::array::c_style | py::array::forcecast>;
-  module.def(
-      "evaluate_mixture",
-      [](py::handle context, py::handle x, py::handle sample_weight, const Host& mixing,
-         const Host& means, const Host& whiteners, const Host& offsets, py::handle terms,
-         py::handle responsibilities, py::handle log_prob, py::handle labels, bool with_moments) {
-        const Batch one{0, {}, 1};
-        MixtureJob job{};
-        job.n = Device::describe(x).shape[0];
-        job.components = means.shape(0);
-        job.d = means.shape(1);
-        job.x = array_from<Device>(x, one, 2).view;
-        job.sample_weight = array_from<Device>(sample_weight, one, 1).view;
-        job.mixing = mixing.data();
-        job.means = means.data();
-        job.whiteners = whiteners.data();
-        job.offsets = offsets.data();
-        job.terms = output_from<Device>(terms, job.components);
-        job.responsibilities = output_from<Device>(responsibilities, job.components);
-        job.log_prob = output_from<Device>(log_prob, 1);
-        job.labels = pointer_from<Device, Index>(labels);
-        job.with_moments = with_moments;
-        Host statistics(statistics_size(job));
-        job.statistics = statistics.mutable_data();
-        Device device(context);
-        run_released(py::none(), [&](Monitor& monitor) { device.evaluate(job, monitor); });
-        return statistics;
-      });
+  module.def("evaluate_mixture",
+             [](py::handle context, py::handle x, py::handle sample_weight, const Host& mixing,
+                const Host& means, const Host& whiteners, const Host& offsets, py::handle terms,
+                py::handle responsibilities, py::handle log_prob, py::handle labels,
+                const std::optional<Host>& centres) {
+               const Batch one{0, {}, 1};
+               MixtureJob job{};
+               job.n = Device::describe(x).shape[0];
+               job.components = means.shape(0);
+               job.d = means.shape(1);
+               job.x = array_from<Device>(x, one, 2).view;
+               job.sample_weight = array_from<Device>(sample_weight, one, 1).view;
+               job.mixing = mixing.data();
+               job.means = means.data();
+               job.whiteners = whiteners.data();
+               job.offsets = offsets.data();
+               job.terms = output_from<Device>(terms, job.components);
+               job.responsibilities = output_from<Device>(responsibilities, job.components);
+               job.log_prob = output_from<Device>(log_prob, 1);
+               job.labels = pointer_from<Device, Index>(labels);
+               job.with_moments = centres.has_value();
+               job.centres = centres ? centres->data() : nullptr;
+               Host statistics(statistics_size(job));
+               job.statistics = statistics.mutable_data();
+               Device device(context);
+               run_released(py::none(), [&](Monitor& monitor) { device.evaluate(job, monitor); });
+               return statistics;
+             });
 }
 
 }  // namespace fastot

@@ -14,7 +14,7 @@ constexpr Index kBlock = 128;
 struct MixturePart {
   const MixtureJob& job;
   Moments moments;
-  double *by_lane, *by_row, *centred, *terms, *weights, *padded_means;
+  double *by_lane, *by_row, *centred, *terms, *weights, *padded_centres;
   int* chosen;
   double *sums, *masses;  // Per component: the moments as Moments keeps them, and a vector of mass.
   Doubles log_likelihood{};
@@ -28,7 +28,7 @@ struct MixturePart {
     centred = arena.take(kPointGroup * d);
     terms = arena.take(kBlock * job.components);
     weights = arena.take(kBlock);
-    padded_means = arena.take(kept * width);
+    padded_centres = arena.take(kept * width);
     chosen = arena.take<int>(kBlock + 1);
     sums = arena.take(kept * (d + 1) * width);
     masses = arena.take(kept * kLanes<double>);
@@ -36,7 +36,7 @@ struct MixturePart {
 
   void run(Index begin, Index end, Monitor& monitor) {
     for (Index k = 0; k < job.components && job.with_moments; ++k) {
-      __builtin_memcpy(padded_means + k * moments.width, job.means + k * job.d,
+      __builtin_memcpy(padded_centres + k * moments.width, job.centres + k * job.d,
                        job.d * sizeof(double));
     }
     for (Index first = begin; first < end; first += kBlock) {
@@ -112,7 +112,7 @@ struct MixturePart {
       count += mass[p] > 0;
     }
     if (count == 0) return;
-    moments.add(by_row, padded_means + k * moments.width, mass, chosen, count,
+    moments.add(by_row, padded_centres + k * moments.width, mass, chosen, count,
                 sums + k * (job.d + 1) * moments.width);
   }
 

@@ -100,11 +100,14 @@ struct CpuTeam {
 
   template <class F>
   void items(Index count, F f) {
-    for (Index item = 0; item < count; ++item) f(item);
+    constexpr Index kRun = 256;
+    tasks(groups(count, kRun), [&](CpuTeam&, int, Index task) {
+      for (Index item = task * kRun; item < smaller(count, (task + 1) * kRun); ++item) f(item);
+    });
   }
 
   void sort(const std::uint64_t* keys, Index* order, Index count) {
-    sort_by_key(keys, order, count);
+    sort_by_key(keys, order, count, monitor);
   }
 
   template <class F>

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "solver/problem.hpp"
+#include "runtime/monitor.hpp"
 
 namespace fastot {
 
 // Sorts `order`, a list of places in `keys`, by key and then by place.
-void sort_by_key(const std::uint64_t* keys, Index* order, Index count);
+void sort_by_key(const std::uint64_t* keys, Index* order, Index count, Monitor& monitor);
 
 }  // namespace fastot

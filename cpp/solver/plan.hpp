@@ -83,21 +83,29 @@ struct PlanReader {
     const Weights a = p.a;
     const View f = p.f, out = transposed(p.out);
     const double rho = a.rho, reg = p.reg;
+    // A cloud's point without weight is padding, and must not move the others' centring.
+    const bool balanced = a.held() && p.b.held(), drops_empty = balanced && !p.cost.given();
     double* slopes = p.row_totals;
-    const auto sums = team.template sum<2>(padded(a.size), [=] FASTOT_LAMBDA(At at, V* total) {
+    const auto sums = team.template sum<3>(padded(a.size), [=] FASTOT_LAMBDA(At at, V* total) {
       const V potential = at.read(f, a.size);
       const V slope =
           rho == kInfinity ? potential : -(rho + reg) * exp_minus_one(at, -potential / rho);
       at.set(slopes, slope);
-      total[0] += slope;
+      const V counted =
+          (at(a.weight) > (drops_empty ? 0.0 : -1.0)) & at.below(a.size) ? at.all(1) : V{};
+      total[0] += counted * slope;
+      total[2] += counted;
       total[1] += at(a.weight) > 0 ? at(a.weight) * slope : V{};
     });
     const bool normalize = job.problems.normalize;
-    double constant = a.held() && p.b.held() ? -sums[0] / a.size : reg * (p.b.mass - 1);
-    if (normalize && !(a.held() && p.b.held())) constant = -sums[1];
+    const double constant = balanced    ? -sums[0] / sums[2]
+                            : normalize ? -sums[1]
+                                        : reg * (p.b.mass - 1);
     const double factor = normalize ? 1 / a.given_mass : 1;
-    team.each(a.size, [=]
-              FASTOT_LAMBDA(At at) { at.write(out, a.size, (at(slopes) + constant) * factor); });
+    team.each(a.size, [=] FASTOT_LAMBDA(At at) {
+      const V slope = (at(slopes) + constant) * factor;
+      at.write(out, a.size, at(a.weight) > (drops_empty ? 0.0 : -1.0) ? slope : V{});
+    });
   }
 };
 

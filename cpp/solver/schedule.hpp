@@ -32,6 +32,11 @@ FASTOT_SHARED double stage_reg(double reg, int stage) {
 
 FASTOT_SHARED bool meets(double error, double noise, double tol) { return error + noise <= tol; }
 
+// A value carries rounding in proportion to reg, which must stay small beside costs of this size.
+FASTOT_SHARED bool drowns_value(double rounding, double reg, double size, double tol) {
+  return 32 * rounding * reg > tol * size;
+}
+
 // On a CPU, small balanced problems begin by scaling an exponentiated cost.
 constexpr int kMostScalings = 300;
 

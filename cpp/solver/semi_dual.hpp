@@ -127,7 +127,8 @@ struct SemiDual {
     const Weights wa = a, wb = b;
     const double ka = kappa_a(), kb = kappa_b(), stride = reg / (1 + reg * kb);
     const double floor = column_floor(precise), n = rows(), m = columns();
-    const double rounding = (precise ? 0x1p-52 : 0x1p-23) * geometry.roughness();
+    const double last_place = precise ? 0x1p-52 : 0x1p-23,
+                 rounding = last_place * geometry.roughness();
     // An exponent is off by about rounding * (|softmin| + |g| + offset) / reg. Past `limit` that
     // is no small error, and even a point with almost no weight could hold the whole plan.
     const double limit = 0.1 * reg / rounding;
@@ -167,7 +168,9 @@ struct SemiDual {
         });
     point.error = sums[0];
     point.settled = sums[4] == 0;
-    point.noise = rounding * ((sums[1] + geometry.offset()) / reg + 2);
+    // The last part is for the sums themselves, which run over up to 256 terms that may round
+    // alike.
+    point.noise = rounding * (sums[1] + geometry.offset()) / reg + 48 * last_place;
     // Unequal masses put a constant into both potentials, which float64 has to carry.
     if (a.mass != b.mass) point.noise += 0x1p-51 * fabs(log(b.mass / a.mass)) / ((ka + kb) * reg);
     if (sums[2] > 0 && !precise) {

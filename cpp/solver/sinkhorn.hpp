@@ -24,6 +24,7 @@ struct Sinkhorn {
   Iterate current, trial;
   Weights few_rows;
   Survey survey;
+  double final_reg;
   Index n_iter;
   bool infeasible;
 
@@ -66,7 +67,7 @@ struct Sinkhorn {
   }
 
   FASTOT_DRIVER void anneal() {
-    const Index stages = first_stage(survey.mean - survey.lowest, job.problems.reg);
+    const Index stages = first_stage(survey.mean - survey.lowest, final_reg);
     reset(current.g);
     descend(static_cast<int>(smaller(stages, (job.max_iter - n_iter) / 2)), true);
   }
@@ -77,7 +78,7 @@ struct Sinkhorn {
     // While the plan is broad, a sample of the rows says as much about g as all of them do.
     const Weights all_rows = dual.a;
     const auto is_broad = [&] {
-      return stage > 0 && stage_reg(job.problems.reg, stage) > (survey.mean - survey.lowest) / 100;
+      return stage > 0 && stage_reg(final_reg, stage) > (survey.mean - survey.lowest) / 100;
     };
     bool thinned = may_thin && is_broad() && !survey.has_forbidden &&
                    dual.geometry.skips_empty_rows() &&
@@ -100,7 +101,7 @@ struct Sinkhorn {
   // overlook it and later ones cannot move it. So every stage is solved to the final tolerance.
   FASTOT_DRIVER void anneal_tightly() {
     dual.precise = true;
-    int stage = first_stage(survey.highest - survey.lowest, job.problems.reg);
+    int stage = first_stage(survey.highest - survey.lowest, final_reg);
     if (job.max_iter - n_iter > 8 * (stage + 1)) {
       reset(current.g);
       begin_stage(stage, false);
@@ -164,7 +165,7 @@ struct Sinkhorn {
   }
 
   FASTOT_STAGE void begin_stage(int stage, bool continues) {
-    dual.reg = stage_reg(job.problems.reg, stage);
+    dual.reg = stage_reg(final_reg, stage);
     dual.evaluate(current, continues ? &current : nullptr);
     count_step();
     secure_precision();

@@ -43,8 +43,13 @@ struct Solver : Sinkhorn<Team, Geometry> {
     if (survey.status != Status::kOk) return {survey.status, false, 0};
     this->survey = survey;
     this->n_iter = 0;
-    dual.reg = job.problems.reg;
-    dual.precise = !starts_in_float32();
+    // Far above the costs, more reg changes the potentials less than it would drown them in
+    // rounding.
+    const double size = fabs(survey.mean) + survey.mean - survey.lowest,
+                 largest = larger(survey.highest, -survey.lowest);
+    dual.reg = this->final_reg =
+        largest > 0 ? smaller(job.problems.reg, 1e9 * largest) : job.problems.reg;
+    dual.precise = !starts_in_float32() || drowns_value(0x1p-23, dual.reg, size, job.accuracy);
     if (survey.has_forbidden) {
       const bool any_left = strand_unreachable();
       if ((dual.a.held() && dual.a.stranded > 0) || (dual.b.held() && dual.b.stranded > 0)) {
@@ -57,7 +62,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   }
 
   FASTOT_DRIVER bool starts_in_float32() const {
-    return job.value.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 1e-6;
+    return job.value.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 2e-5;
   }
 
   // Sets aside the points that have no allowed partner. Returns false if that is all of them.
@@ -101,7 +106,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   FASTOT_STAGE Verdict finish(Index problem) {
     const Weights a = dual.a, b = dual.b;
     const Iterate p = current;
-    const double reg = dual.reg, ka = dual.kappa_a(), kb = dual.kappa_b();
+    const double reg = job.problems.reg, ka = 1 / (a.rho + reg), kb = dual.kappa_b();
     const double log_a = log(a.mass), log_b = log(b.mass);
     const double row_mean = p.row_mean - reg * log_b;
     // Balanced: <a, f> = <b, g>. Otherwise: the plan's mass is the one that the columns demand.
@@ -125,14 +130,14 @@ struct Solver : Sinkhorn<Team, Geometry> {
     if (idle > 0) {
       double* softmin = dual.exact;
       dual.fold_weights(a, f, dual.row_bias);
-      dual.cost.swapped().soft_minima(dual.team, dual.row_bias, reg, chosen, softmin);
+      dual.cost.swapped().soft_minima(dual.team, dual.row_bias, dual.reg, chosen, softmin);
       dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) {
         at.set(g, at(chosen) != 0 ? column_factor * (at(softmin) - reg * log_a) : at(g));
       });
     }
 
-    const double value = a.mass * (saturated(row_mean - shift, ka) - reg) +
-                         b.mass * saturated(p.column_mean + shift, kb);
+    const double value =
+        a.mass * saturated(row_mean - shift, ka) + b.mass * saturated(p.column_mean + shift, kb);
 
     const bool converged = meets(p.error, p.noise, job.tol);
     const Verdict verdict{Status::kOk, converged, converged ? p.error : p.error + p.noise};
@@ -164,7 +169,8 @@ struct Solver : Sinkhorn<Team, Geometry> {
   // Adds the value's constant terms, and writes it with the potentials, which are in `trial`.
   FASTOT_STAGE void store(Index problem, double value, double mass, const Verdict verdict) {
     const Weights &a = dual.a, &b = dual.b;
-    value += dual.reg * (a.mass + a.stranded) * (b.mass + b.stranded);
+    const double whole_b = b.mass + b.stranded;
+    value += job.problems.reg * (a.mass * (whole_b - 1) + a.stranded * whole_b);
     if (a.stranded > 0) value += a.rho * a.stranded;
     if (b.stranded > 0) value += b.rho * b.stranded;
     store_potential(a, trial.softmin, job.f + problem * a.size);

@@ -60,11 +60,14 @@ class Gpu:
     @contextlib.contextmanager
     def _switch(self, stream: Any) -> Iterator[None]:
         cuda = self._cupy.cuda
-        with (
-            cuda.Device(self.device),
-            _AS_IT_IS if stream is None else cuda.Stream.from_external(stream),
-        ):
-            yield
+        with cuda.Device(self.device):
+            if stream is None:
+                yield
+                return
+            # CuPy arrays among the tensors may still be being written.
+            cuda.get_current_stream().synchronize()
+            with cuda.Stream.from_external(stream):
+                yield
 
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream().ptr)
@@ -102,9 +105,11 @@ class Gpu:
             return out
 
     def adopt(self, foreign: Any) -> Any:
-        """A view of another library's array, which DLPack makes safe to use on the stream."""
+        """A view of another library's array, complete and so safe to read on any stream."""
         with self.scope():
-            return self._cupy.from_dlpack(foreign)
+            view = self._cupy.from_dlpack(foreign)
+            self._cupy.cuda.get_current_stream().synchronize()
+            return view
 
     def copy(self, array: Any, dtype: Any, *indices: Any) -> Any:
         """array[indices] in C order, as float32 or float64. The indices are host vectors."""

@@ -186,12 +186,12 @@ class Backend(abc.ABC):
         weights: Array | None,
         components: Components,
         out: PointOutputs,
-        moments: bool,
+        centres: Array | None,
     ) -> Array:
         """Fill `out`, and return weighted sums over the points, on the host and in one vector.
 
-        First comes the log-density, NaN if a point is not finite. With `moments` there follow the
-        components' responsibilities, and their first and second moments about the means.
+        First comes the log-density, NaN if a point is not finite. With `centres` there follow the
+        components' responsibilities, and their first and second moments about those.
         """
 
     def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array | None]:

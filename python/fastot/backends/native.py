@@ -56,9 +56,9 @@ class NativeBackend(Backend):
         weights: Array | None,
         components: Components,
         out: PointOutputs,
-        moments: bool,
+        centres: Array | None,
     ) -> Array:
         with self.scope():
             return self.module.evaluate_mixture(
-                self.context, x, weights, *components, *out, moments
+                self.context, x, weights, *components, *out, centres
             )

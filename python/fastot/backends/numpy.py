@@ -124,7 +124,7 @@ class NumpyBackend(Backend):
         weights: Array | None,
         components: Components,
         out: PointOutputs,
-        moments: bool,
+        centres: Array | None,
     ) -> Array:
         centred = x - components.means[:, None]
         terms = components.offsets - 0.5 * ((centred @ components.whiteners.mT) ** 2).sum(-1).T
@@ -136,9 +136,10 @@ class NumpyBackend(Backend):
             if array is not None:
                 array[...] = result
         weights = np.ones(len(x)) if weights is None else weights
-        sums = [weights @ log_prob if np.isfinite(x).all() else math.nan]
-        if moments:
-            mass = responsibilities.T * weights
+        live = weights > 0
+        sums = [weights[live] @ log_prob[live] if np.isfinite(x).all() else math.nan]
+        if centres is not None:
+            mass, centred = responsibilities[live].T * weights[live], x[live] - centres[:, None]
             weighted = mass[:, :, None] * centred
             sums += [mass.sum(1), weighted.sum(1), weighted.mT @ centred]
         return np.concatenate([np.ravel(part) for part in sums])
@@ -150,6 +151,7 @@ def _read_rows(
     exponents = np.log(dense.b) + (g - dense.cost) / problem.reg
     log_sums = log_sum_exp(exponents, 1)
     rows = np.where(np.isfinite(log_sums)[:, None], np.exp(exponents - log_sums[:, None]), 0)
+    rows /= rows.sum(1, keepdims=True).clip(1e-300)
     mass = np.exp(np.log(dense.a) + f / problem.reg + log_sums)
     plan = mass[:, None] * rows
     match request.op:
@@ -180,4 +182,7 @@ def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> A
     slope = slope + problem.reg * (dense.b.sum() - 1)
     if problem.normalize:
         slope = (slope - dense.a[dense.a > 0] @ slope[dense.a > 0]) / dense.given_masses[0]
-    return slope - slope.mean() if problem.balanced else slope
+    if not problem.balanced:
+        return slope
+    counted = dense.a > (-1 if dense.x is None else 0)
+    return np.where(counted, slope - slope[counted].mean(), 0)

@@ -21,9 +21,21 @@ def log_sum_exp(x: Array, axis: int | None = None) -> Array:
     return np.log(np.exp(x - peak).sum(axis)) + peak.squeeze(axis)
 
 
+def _log_mean_exp(z: Array, weights: Array) -> Array:
+    """log of the weighted mean of exp(z) along the last axis, with the digits of a tiny z."""
+    weights = weights / weights.sum()
+    near_zero = np.log1p(np.expm1(z) @ weights)
+    return np.where(np.abs(z).max(-1) < 1, near_zero, log_sum_exp(np.log(weights) + z, -1))
+
+
+def _log_ratio(p: Array, q: Array) -> float:
+    return math.log(math.fsum(p) / math.fsum(q))
+
+
 def _best_response(cost: Array, weights: Array, potential: Array, reg: float, rho: float) -> Array:
     """The rows' optimal potential, given the columns'."""
-    return -reg * log_sum_exp(np.log(weights) + (potential - cost) / reg, 1) / (1 + reg / rho)
+    log_sums = _log_mean_exp((potential - cost) / reg, weights) + math.log(math.fsum(weights))
+    return -reg * log_sums / (1 + reg / rho)
 
 
 class _Point(NamedTuple):
@@ -59,7 +71,7 @@ class _Stage(NamedTuple):
         if rho_a == rho_b == math.inf:
             shift = (a @ f - b @ g) / (2 * a.sum())
         else:
-            excess = log_sum_exp(np.log(b) - g / rho_b) - log_sum_exp(np.log(a) - f / rho_a)
+            excess = _log_mean_exp(-g / rho_b, b) - _log_mean_exp(-f / rho_a, a) + _log_ratio(b, a)
             shift = excess / (1 / rho_b + 1 / (rho_a + reg))
         f, g = f - shift / (1 + reg / rho_a), g + shift
         log_plan = np.log(a)[:, None] + np.log(b) + (f[:, None] + g - cost) / reg
@@ -79,11 +91,8 @@ class _Stage(NamedTuple):
             1 + self.reg / self.rho_a
         )
         scale = np.diag(system).clip(1e-200) ** -0.5
-        step = (
-            self.reg
-            * scale
-            * np.linalg.solve(system * np.outer(scale, scale), scale * point.gradient)
-        )
+        scaled = np.linalg.lstsq(system * np.outer(scale, scale), scale * point.gradient, 1e-16)[0]
+        step = self.reg * scale * scaled
         for halvings in range(40):
             moved = self.at(point.g + step / 2**halvings)
             # The dual is concave, so it has risen all the way if it still rises here.
@@ -97,7 +106,9 @@ class _Stage(NamedTuple):
             w @ p if rho == math.inf else -rho * (w @ np.expm1(np.minimum(-p / rho, 700)))
             for w, p, rho in sides
         ]
-        return float(sum(terms) - self.reg * (point.mass - self.a.sum() * self.b.sum()))
+        # The rows are exact, so the plan's mass is that of a less what its side gives up.
+        given_up = 0 if self.rho_a == math.inf else terms[0] / self.rho_a
+        return float(sum(terms) + self.reg * (given_up + self.a.sum() * (math.fsum(self.b) - 1)))
 
 
 def _iterate(final: _Stage, stopping: Stopping, init: Array | None) -> tuple[_Point, int]:
@@ -121,7 +132,7 @@ def _iterate(final: _Stage, stopping: Stopping, init: Array | None) -> tuple[_Po
             if tol > 0 and point.error <= tol * (1 if left else 0.5):
                 break
             point = stage.sinkhorn(point)
-            if step >= _SINKHORN_STEPS and tol > 0:
+            if step >= _SINKHORN_STEPS and tol > 0 and math.isfinite(point.error):
                 point, caution = stage.newton(point, caution)
             n_iter += 1
             if may_be_infeasible and stage.value(point) > dearest:

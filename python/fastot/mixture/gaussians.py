@@ -22,6 +22,7 @@ from fastot.backends import choose_backend
 from fastot.backends.interface import Backend
 from fastot.errors import check_finite, first_index, place
 from fastot.memory import check_fits, host_memory
+from fastot.mixture.parameters import invert_lower
 from fastot.transport.inputs import broadcast_batches
 
 
@@ -36,15 +37,25 @@ class Gaussians(NamedTuple):
         return Gaussians(self.means[:, None], self.roots[:, None])
 
 
+def _regular_factors(covariances: Array) -> Array | None:
+    """Cholesky factors, or None if a matrix is singular but for rounding."""
+    try:
+        factors = np.linalg.cholesky(covariances)
+    except np.linalg.LinAlgError:
+        return None
+    pivots, variances = (np.diagonal(m, axis1=-2, axis2=-1) for m in (factors, covariances))
+    return factors if (pivots**2 > 2e-14 * variances).all() else None
+
+
 def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array, bool]:
     """Check covariances (..., d, d). Return square roots, and whether all are Cholesky factors."""
     check_finite(name, given)
     tolerance = 1e-2 if half else 1e-4 if given.dtype == FLOAT32 else 1e-6
     covariances = given.astype(FLOAT64)
-    variances = np.abs(np.diagonal(covariances, axis1=-2, axis2=-1))
-    # Each column is judged in its own units, but a tiny one carries the rounding of the others.
-    least = 100 * float(np.finfo(given.dtype).eps) / tolerance * variances.max(-1, keepdims=True)
-    scales = np.sqrt(np.maximum(variances, least) + 1e-300)
+    variances = np.diagonal(covariances, axis1=-2, axis2=-1)
+    # Each column is judged in its own units. One with no variance has only the others' rounding.
+    share = np.where(variances > 0, 1e-24, 100 * float(np.finfo(given.dtype).eps) / tolerance)
+    scales = np.sqrt(np.maximum(variances, share * variances.max(-1, keepdims=True)).clip(1e-300))
     units = scales[..., None] * scales[..., None, :]
     if (skewed := (np.abs(covariances - covariances.mT) > tolerance * units).any((-2, -1))).any():
         raise ValueError(
@@ -52,10 +63,9 @@ def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array
             "pass a covariance, not a factor of one"
         )
     covariances = (covariances + covariances.mT) / 2
-    try:
-        return np.linalg.cholesky(covariances), True
-    except np.linalg.LinAlgError:
-        eigenvalues, vectors = np.linalg.eigh(covariances / units)
+    if (factors := _regular_factors(covariances)) is not None:
+        return factors, True
+    eigenvalues, vectors = np.linalg.eigh(covariances / units)
     top = eigenvalues[..., -1:].clip(1)
     if (negative := (eigenvalues < -tolerance * top).any(-1)).any():
         raise ValueError(
@@ -69,13 +79,11 @@ def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array
 
 def require_regular(name: str, covariances: Array, need: str) -> None:
     for index in np.ndindex(covariances.shape[:-2]):
-        try:
-            np.linalg.cholesky(covariances[index].astype(FLOAT64))
-        except np.linalg.LinAlgError:
+        if _regular_factors(covariances[index].astype(FLOAT64)) is None:
             raise ValueError(
                 f"{place(name, index)} is singular, and {need} needs it regular: "
                 "add a small number to its diagonal"
-            ) from None
+            )
 
 
 def w2_squared(first: Gaussians, second: Gaussians, overlaps: Array) -> Array:
@@ -88,9 +96,16 @@ def w2_squared(first: Gaussians, second: Gaussians, overlaps: Array) -> Array:
 
 def affine_maps(first: Gaussians, second: Gaussians, backend: Backend) -> tuple[Array, Array]:
     """The optimal maps x -> A x + t, where A = L1 V U' L0⁻¹."""
-    _, rotations = backend.align(first.roots, second.roots, True)
-    linear = second.roots @ rotations @ np.linalg.inv(first.roots)
-    linear = (linear + linear.mT) / 2
+    # Triangular roots with the widest columns first keep the digits of the narrow ones. Of the
+    # symmetric result, the lower triangle has them.
+    d = first.roots.shape[-1]
+    order = np.argsort(-np.log((first.roots**2).sum(-1)).reshape(-1, d).sum(0), kind="stable")
+    uppers: list[Array] = [np.linalg.qr(s.roots[..., order, :].mT, "r") for s in (first, second)]
+    source, target = (upper.mT for upper in uppers)
+    _, rotations = backend.align(source, target, True)
+    lower = np.tril(target @ rotations @ invert_lower(source))
+    back = np.argsort(order)
+    linear = (lower + np.tril(lower, -1).mT)[..., back[:, None], back]
     return linear, second.means - (linear @ first.means[..., None])[..., 0]
 
 

@@ -170,7 +170,7 @@ class GaussianMixture(Stored):
         out = engine.result("the result", (len(rows), *tail), dtype, "pass the points in parts")
         if len(rows):
             sums = engine.evaluate_mixture(
-                rows, None, components, PointOutputs(**{output: out}), False
+                rows, None, components, PointOutputs(**{output: out}), None
             )
             if math.isnan(sums[0]):
                 check_finite("x", to_host(x))

@@ -10,7 +10,7 @@ import numpy as np
 from fastot.arrays import HOST, Array, Origin, common_origin
 from fastot.backends import choose_backend
 from fastot.errors import ConvergenceWarning, as_count, as_positive
-from fastot.mixture.em import DEFAULT_TOL, Em, given_start
+from fastot.mixture.em import DEFAULT_FLOOR, DEFAULT_TOL, Em, given_start
 from fastot.mixture.model import GaussianMixture
 from fastot.mixture.pair_objective import PairObjective, Penalty, stack_statistics
 from fastot.mixture.parameters import Parameters, Statistics
@@ -62,7 +62,9 @@ class _Adam(NamedTuple):
     steps: int
     learning_rate: float
 
-    def climb(self, objective: PairObjective, table: Array, statistics: Statistics) -> Array:
+    def climb(
+        self, objective: PairObjective, table: Array, statistics: Statistics, least: Array
+    ) -> Array:
         """One M-step, from a fresh state."""
         mean, square = np.zeros_like(table), np.zeros_like(table)
         for step in range(1, self.steps + 1):
@@ -71,18 +73,20 @@ class _Adam(NamedTuple):
             square += 0.001 * (gradient * gradient - square)
             rate = self.learning_rate / (1 - 0.9**step)
             table = table + rate * mean / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+            np.maximum(table, least, out=table)
         return table
 
 
 def _remaining_gain(objectives: list[float]) -> float:
-    """The sum of the geometric series that the gains of the last two windows begin."""
+    """The recent swing, and the geometric series that the last two windows' gains begin."""
     if len(objectives) <= 2 * _WINDOW:
         return math.inf
     first, second, third = objectives[-2 * _WINDOW - 1 :: _WINDOW]
     earlier, later = second - first, third - second
+    swing = max(objectives[-2 * _WINDOW :]) - min(objectives[-2 * _WINDOW :])
     if later <= 0:
-        return 0
-    return later * earlier / (earlier - later) if later < earlier else math.inf
+        return swing
+    return swing + later * later / (earlier - later) if later < earlier else math.inf
 
 
 class _Fitter(NamedTuple):
@@ -100,7 +104,9 @@ class _Fitter(NamedTuple):
         if self.lock_gmm1:
             objective.free[objective.sides[1]] = 0
         table = objective.pack(*starts)
-        pair = objective.unpack(table)
+        floors = [math.sqrt(DEFAULT_FLOOR) * cloud.spread for cloud in self.clouds]
+        least = objective.lower_bounds(table, floors)
+        adam, pair = self.adam, objective.unpack(table)
         sides = [
             cloud.statistics(objective.components(pair, s)) for s, cloud in enumerate(self.clouds)
         ]
@@ -109,7 +115,7 @@ class _Fitter(NamedTuple):
         converged = False
         while len(history) < self.max_iter and not converged:
             statistics = stack_statistics(*sides)
-            table = self.adam.climb(objective, table, statistics)
+            table = adam.climb(objective, table, statistics, least)
             pair = objective.unpack(table)
             q0, q1, transport = objective.terms(pair, statistics)
             for side in (0,) if self.lock_gmm1 else (0, 1):
@@ -124,7 +130,15 @@ class _Fitter(NamedTuple):
                 sum(side.log_likelihood for side in sides) - penalty.weight * transport
             )
             history.append((q0, q1, transport, objectives[-1]))
-            converged = _remaining_gain(objectives) < self.tol
+            if self.tol > 0 and len(objectives) > 1:
+                # At a fixed rate Adam would circle the optimum for ever.
+                rate = adam.learning_rate * (0.5 if objectives[-1] < objectives[-2] else 1.05)
+                adam = adam._replace(learning_rate=min(rate, self.adam.learning_rate))
+            # In large units the means creep too slowly for the objective to show it.
+            converged = (
+                _remaining_gain(objectives) < self.tol
+                and objective.gain_in_means(table, stack_statistics(*sides)) < 100 * self.tol
+            )
         fitted = (
             objective.parameters(pair, 0),
             starts[1] if self.lock_gmm1 else objective.parameters(pair, 1),
@@ -198,7 +212,8 @@ def fit_gmm_pair(
         method: "adam" is OTT-JAX's recurrence, and so far must be named. It moves a mean by about
             `learning_rate` a step at most, so scale the points to a spread of about 1.
         m_steps: Adam's steps in each M-step; 50 by default.
-        learning_rate: Adam's; 1e-3 by default.
+        learning_rate: Adam's; 1e-3 by default. Unless `tol` is 0, it is halved for a while
+            after an EM step that lowers the objective.
         tol: The bound on the objective's estimated remaining gain; 1e-6 by default. With 0,
             exactly `max_iter` EM steps are run.
         max_iter: The most EM steps; 1,000 by default.
@@ -232,7 +247,7 @@ def fit_gmm_pair(
     tol = DEFAULT_TOL if tol is None else as_positive("tol", tol, or_zero=True)
     max_iter = _DEFAULT_MAX_ITER if max_iter is None else as_count("max_iter", max_iter)
     if isinstance(weight_transport, str) and weight_transport == "auto":
-        weight = 1 / float((pooled.spread**2).sum())
+        weight = 1 / pooled.total_variance
     else:
         weight = as_positive("weight_transport", weight_transport, or_zero=True)
     penalty = Penalty(weight, as_reg(reg), *as_penalties(unbalanced))

@@ -68,6 +68,19 @@ class PairObjective:
         table[:, self._diagonal] = np.log(table[:, self._diagonal])
         return table
 
+    def lower_bounds(self, table: Array, deviations: list[Array]) -> Array:
+        """For each entry of a table. Only the factors' diagonals have one, and none above it."""
+        least = np.full_like(table, -math.inf)
+        for side, deviation in zip(self.sides, deviations, strict=True):
+            least[side, self._diagonal] = np.log(deviation)
+        return np.minimum(least, table)
+
+    def gain_in_means(self, table: Array, statistics: Statistics) -> float:
+        """What a natural-gradient step on the means alone would gain."""
+        pair = self.unpack(table)
+        slopes = self.gradient(table, statistics)[:, None, 1 : 1 + self._d] @ pair.factors
+        return float(((slopes**2).sum((1, 2)) / (statistics.mass + pair.weights + 1e-12)).sum())
+
     def unpack(self, table: Array) -> Pair:
         d, table = self._d, table.copy()
         log_scales = table[:, self._diagonal]

@@ -48,6 +48,10 @@ class Points:
             raise ValueError(f"{weight_name} has shape {weights.shape}, but must be ({len(x)},)")
         on_host = to_host(weights)
         mass = check_weights(weight_name, on_host)
+        if not 1e-100 < mass < 1e100:
+            raise ValueError(
+                f"{weight_name} has mass {mass:g}, outside 1e-100 to 1e100: rescale it"
+            )
         return cls([_Cloud(name, x, backend.put(weights), on_host, mass)], backend)
 
     def pooled_with(self, other: "Points") -> "Points":
@@ -69,11 +73,11 @@ class Points:
                 f"in {self.name}: ask for fewer"
             )
 
-    def _sums(self, components: Components, moments: bool) -> Array:
+    def _sums(self, components: Components, centres: Array | None) -> Array:
         total = 0.0
         for cloud in self._clouds:
             sums = self.backend.evaluate_mixture(
-                cloud.x, cloud.weights, components, PointOutputs(), moments
+                cloud.x, cloud.weights, components, PointOutputs(), centres
             )
             if not np.isfinite(sums).all():
                 check_finite(cloud.name, to_host(cloud.x))
@@ -83,10 +87,16 @@ class Points:
 
     def statistics(self, components: Components) -> Statistics:
         """The E-step."""
-        return Statistics.from_sums(self._sums(components, True), components.means)
+        found = Statistics.from_sums(self._sums(components, components.means), components.means)
+        # A mean that moves by very many deviations leaves too few digits in its scatter.
+        moves = (found.centres - components.means) ** 2
+        lost = found.mass[:, None] * moves > 1e6 * np.diagonal(found.scatter, axis1=1, axis2=2)
+        if lost.any() and (lost & (moves > self.spread**2)).any():
+            return Statistics.from_sums(self._sums(components, found.centres), found.centres)
+        return found
 
     def log_likelihood(self, components: Components) -> float:
-        return float(self._sums(components, False)[0])
+        return float(self._sums(components, None)[0])
 
     def sample(self, size: int) -> Array:
         """About `size` points on the host, drawn by weight, and the same on every call."""
@@ -99,17 +109,34 @@ class Points:
         return np.concatenate(parts, dtype=np.float64)
 
     @cached_property
-    def spread(self) -> Array:
-        """(d,): each column's standard deviation, estimated so that outliers do not count."""
+    def _summary(self) -> tuple[Array, Array]:
+        """Each column's median, and its deviation estimated so that outliers do not count."""
         columns = np.sort(np.ascontiguousarray(self.sample(_SPREAD_SAMPLE).T))
         low, middle, high = (columns[:, columns.shape[1] * quarter // 4] for quarter in (1, 2, 3))
-        spread = (high - low) / _NORMAL_IQR
-        if not spread.all():
-            # For a column that is mostly one value, then for a constant one, then for zeros.
-            for fallback in (np.abs(columns - middle[:, None]).mean(1), np.abs(middle), 1):
-                spread = np.where(spread > 0, spread, fallback)
-        if not (spread.min() > 1e-140 and spread.max() < 1e140):
-            raise ValueError(
-                f"the spread of {self.name} is outside 1e-140 to 1e140: rescale the columns"
+        deviation = (high - low) / _NORMAL_IQR
+        if not deviation.all():
+            deviation = np.where(
+                deviation > 0, deviation, np.abs(columns - middle[:, None]).mean(1)
             )
+        if not (deviation.max() < 1e140 and np.abs(middle).max() < 1e140):
+            raise ValueError(f"{self.name} has values beyond 1e140: rescale the columns")
+        if not deviation.all():
+            # The sample can miss a rare value, which a pass over all points does not.
+            flat = Components(np.ones(1), middle[None], np.zeros((1, self.d, self.d)), np.zeros(1))
+            squares = self._sums(flat, flat.means)[2 + self.d :: self.d + 1]
+            deviation = np.where(deviation > 0, deviation, np.sqrt(squares))
+        return middle, deviation
+
+    @cached_property
+    def spread(self) -> Array:
+        """(d,): each column's robust deviation; for a constant one, a small part of its value."""
+        middle, deviation = self._summary
+        spread = np.where(deviation > 0, deviation, np.where(middle != 0, 1e-4 * np.abs(middle), 1))
+        if spread.min() < 1e-140:
+            raise ValueError(f"{self.name} has a spread below 1e-140: rescale the columns")
         return spread
+
+    @property
+    def total_variance(self) -> float:
+        """Robustly estimated; 1 if all points are equal."""
+        return float((self._summary[1] ** 2).sum()) or 1.0

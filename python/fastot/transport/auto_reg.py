@@ -34,18 +34,18 @@ def auto_reg(problem: Problem, backend: Backend) -> float:
     count = math.prod(problem.batch)
     used = min(count, _MOST_PROBLEMS)
     samples = [
-        _sample_costs(problem, backend, problem.index(k * count // used), slice(k, None, used))
-        for k in range(used)
+        _sample_costs(problem, backend, problem.index(number), slice(k, None, used))
+        for k, number in enumerate(draw(fixed_levels(used), count, None) if used else [])
     ]
     costs = np.concatenate([[], *samples])
     costs = costs[np.isfinite(costs)]
-    if costs.size:
-        low, middle, high = np.quantile(costs, [0.25, 0.5, 0.75])
-        # A spread that is only the costs' rounding counts as none.
-        rounding = 4 * np.finfo(problem.dtype).eps * abs(middle) + 1e-14 * (
-            problem.metric == "cosine"
-        )
-        for spread in (high - low, costs.std()):
-            if rounding < spread < math.inf:
-                return 0.05 * float(spread)
-    return 0.05
+    if not costs.size:
+        return 0.05
+    low, middle, high = np.quantile(costs, [0.25, 0.5, 0.75])
+    # A spread that is only the costs' rounding counts as none.
+    rounding = 1e-13 * (abs(middle) + (problem.metric == "cosine"))
+    for spread in (high - low, costs.std()):
+        if rounding < spread < math.inf:
+            return 0.05 * float(spread)
+    # Equal costs have the same plan at any reg that float64 can resolve beside them.
+    return 0.05 * max(1, 1e-5 * abs(float(middle)))

@@ -35,10 +35,10 @@ def _has_weight(problem: Problem, index: Shape) -> list[Array]:
     ]
 
 
-def _refuse_points(problem: Problem, index: Shape) -> NoReturn:
+def _refuse_points(problem: Problem, index: Shape, source: str) -> NoReturn:
     where = _where(index)
     for name, cloud, live in zip(
-        "xy", (problem.x, problem.y), _has_weight(problem, index), strict=True
+        (source, "y"), (problem.x, problem.y), _has_weight(problem, index), strict=True
     ):
         points = to_host(problem.part(cloud, index, 2))
         check_finite(name, points, where)
@@ -47,7 +47,7 @@ def _refuse_points(problem: Problem, index: Shape) -> NoReturn:
                 f"{name}[{zero.argmax()}] is the zero vector{where}, which has no cosine distance: "
                 "drop it, or give it zero weight"
             )
-    raise ValueError(f"the costs between x and y overflow{where}: scale the points down")
+    raise ValueError(f"the costs between {source} and y overflow{where}: scale the points down")
 
 
 def _refuse_forbidden(problem: Problem, index: Shape, cost: Array) -> NoReturn:
@@ -68,11 +68,11 @@ def _refuse_forbidden(problem: Problem, index: Shape, cost: Array) -> NoReturn:
     )
 
 
-def refuse(problem: Problem, summary: Summary) -> NoReturn:
+def refuse(problem: Problem, summary: Summary, source: str = "x") -> NoReturn:
     index = problem.index(summary.failed_problem)
     check_problem_weights(problem, index)
     if problem.y is not None:
-        _refuse_points(problem, index)
+        _refuse_points(problem, index, source)
     cost = to_host(problem.part(problem.x, index, 2))
     remedy = "a cost is a number, or +inf to forbid the pair"
     refuse_entries("cost", cost, ~(cost > -math.inf), remedy, _where(index))

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from fastot.arrays import (
+    FLOAT64,
     HOST,
     Array,
     Origin,
     Shape,
     as_floats,
+    contiguous,
     export,
     stored_origin,
     to_host,
@@ -70,15 +72,15 @@ class Transport(Stored):
         """(...): the plan's total."""
         return export(self._solution.mass, self._origin)
 
-    @property
+    @cached_property
     def potential_a(self) -> Array:
         """(..., n), float64: f in ``plan = a⊗b exp((f ⊕ g - cost) / reg)``."""
-        return export(self._solution.f, self._origin)
+        return self._copy_of(self._solution.f)
 
-    @property
+    @cached_property
     def potential_b(self) -> Array:
         """(..., m), float64: g in the same formula."""
-        return export(self._solution.g, self._origin)
+        return self._copy_of(self._solution.g)
 
     @cached_property
     def value_linear(self) -> Array:
@@ -102,7 +104,10 @@ class Transport(Stored):
 
     @cached_property
     def grad_a(self) -> Array:
-        """(..., n): the gradient of `value` in `a`. When balanced, it sums to zero."""
+        """(..., n): the gradient of `value` in `a`.
+
+        When balanced, it sums to zero, and a cloud's padding (points of zero weight) gets 0.
+        """
         return self._read(PlanOp.WEIGHT_GRADIENT, (self._problem.n,))
 
     @cached_property
@@ -180,6 +185,10 @@ class Transport(Stored):
         self._run(self._problem, PlanRequest(PlanOp.SAMPLE, False, f, g, draws, 1, None, indices))
         return export(indices, self._origin)
 
+    def _copy_of(self, potential: Array) -> Array:
+        with self._backend.scope():
+            return export(contiguous(potential, FLOAT64), self._origin)
+
     def _require_points(self, name: str) -> Problem:
         if self._problem.y is None:
             raise AttributeError(
@@ -228,9 +237,7 @@ class Transport(Stored):
         if 0 not in problem.batch and (summary := self._backend.read_plan(problem, request)).status:
             if request.values is not None:
                 check_finite(name, to_host(request.values))
-            if problem.x is not self._problem.x:
-                check_finite("points", to_host(problem.x))
-            refuse(problem, summary)
+            refuse(problem, summary, "x" if problem.x is self._problem.x else "points")
 
     def __repr__(self) -> str:
         problem = self._problem

@@ -23,7 +23,8 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-void run(unsigned blocks, unsigned threads, std::size_t shared_bytes, bool together, const std::function<void()>& kernel);
+void run(unsigned blocks, unsigned threads, std::size_t shared_bytes, bool together,
+         const std::function<void()>& kernel);
 char* shared_memory();
 void wait_for_block();
 void sleep();
@@ -42,9 +43,9 @@ inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __fdividef(float p, float q) { return p / q; }
 
 inline double __longlong_as_double(long long bits) {
- double x;
- std::memcpy(&x, &bits, sizeof(x));
- return x;
+  double x;
+  std::memcpy(&x, &bits, sizeof(x));
+  return x;
 }
 
 inline long long __double_as_longlong(double x) {
@@ -94,13 +95,18 @@ void atomicMax(T* address, T value) {
 }
 
 using cudaStream_t = void*;
-enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNotReady, cudaErrorInvalidConfiguration };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorMemoryAllocation,
+  cudaErrorNotReady,
+  cudaErrorInvalidConfiguration
+};
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrSingleToDoublePrecisionPerfRatio
 };
-enum { cudaHostAllocPortable, cudaHostAllocMapped, cudaStreamNonBlocking, cudaLaunchAttributeCooperative };
+enum { cudaHostAllocPortable, cudaHostAllocMapped, cudaLaunchAttributeCooperative };
 enum { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
@@ -128,12 +134,14 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) 
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   int limit;
   cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0);
-  if (config->dynamicSmemBytes > static_cast<std::size_t>(limit)) return cudaErrorInvalidConfiguration;
-  emulation::run(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, config->numAttrs > 0,
-                 [&] { kernel(arguments...); });
+  if (config->dynamicSmemBytes > static_cast<std::size_t>(limit))
+    return cudaErrorInvalidConfiguration;
+  emulation::run(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes,
+                 config->numAttrs > 0, [&] { kernel(arguments...); });
   return cudaSuccess;
 }
 
@@ -158,7 +166,8 @@ inline cudaError_t cudaHostAlloc(void** data, std::size_t bytes, int) {
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, int, cudaStream_t) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, int,
+                                   cudaStream_t) {
   std::memcpy(to, from, bytes);
   return cudaSuccess;
 }
@@ -174,5 +183,3 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
-inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, int) { return cudaSuccess; }
