@@ -50,7 +50,7 @@ struct OrderedCloud {
   std::uint64_t* keys;
   Index* order;
   double *points, *weights, *potential;
-  double *centroids, *cell_weights, *cell_potential, *log_cell_costs;
+  double *centroids, *cell_weights, *cell_potential, *cell_costs;
 
   void reserve(Arena& arena, Index count, Index dimensions) {
     size = count;
@@ -64,7 +64,7 @@ struct OrderedCloud {
     centroids = arena.take(cells * d);
     cell_weights = arena.take(padded(cells));
     cell_potential = arena.take(cells);
-    log_cell_costs = arena.take(padded(cells));
+    cell_costs = arena.take(padded(cells));
   }
 
   // Points without weight go last, and have no say in the curve's box.
@@ -95,10 +95,9 @@ struct OrderedCloud {
     team.sort(keys, order, size);
   }
 
-  // Returns the typical cost from a point to its cell's centroid, and no less than `least`.
+  // Returns the mean cost from a point to its cell's centroid.
   template <class Team>
-  double gather(Team& team, View source, const double* packed, const Weights side, Metric metric,
-                double least) {
+  double gather(Team& team, View source, const double* packed, const Weights side, Metric metric) {
     using V = typename Team::Value;
     using At = typename Team::Lanes;
     const OrderedCloud c = *this;
@@ -124,11 +123,11 @@ struct OrderedCloud {
         c.centroids[cell * c.d + k] = centre;
       }
       c.cell_weights[cell] = mass;
-      c.log_cell_costs[cell] = log(larger(metric == Metric::kEuclidean ? sqrt(cost) : cost, least));
+      c.cell_costs[cell] = metric == Metric::kEuclidean ? sqrt(cost) : cost;
     });
-    return exp(team.template sum<1>(padded(cells), [=] FASTOT_LAMBDA(At at, V* total) {
-      total[0] += at(c.cell_weights) * at(c.log_cell_costs);
-    })[0] / side.mass);
+    return team.template sum<1>(padded(cells), [=] FASTOT_LAMBDA(At at, V* total) {
+      total[0] += at(c.cell_weights) * at(c.cell_costs);
+    })[0] / side.mass;
   }
 
   template <class Team>
@@ -177,10 +176,10 @@ struct Multiscale {
     }
     x.sort(team, cost.x, a);
     y.sort(team, cost.y, b);
-    const double least = 1e-3 * given.reg;
-    const double cell_cost = larger(
-        x.gather(team, view_of(given.x, given.batch, problem), cost.x, a, given.metric, least),
-        y.gather(team, view_of(given.y, given.batch, problem), cost.y, b, given.metric, least));
+
+    const double cell_cost =
+        larger(x.gather(team, view_of(given.x, given.batch, problem), cost.x, a, given.metric),
+               y.gather(team, view_of(given.y, given.batch, problem), cost.y, b, given.metric));
 
     SolveJob fine = job_between(x.size, x.points, x.weights, x.potential, y.size, y.points,
                                 y.weights, y.potential);
@@ -195,7 +194,7 @@ struct Multiscale {
       fine.init = unbatched(y.potential, 0);
     } else if (job.max_iter > 4 * kMostStages) {
       int stage = 0;
-      while (stage < kMostStages && stage_reg(given.reg, stage) < cell_cost) ++stage;
+      while (stage < kMostStages && stage_reg(given.reg, stage) < cell_cost / 2) ++stage;
       if (start_from_cells(stage, solve)) {
         fine.init = unbatched(y.potential, 0);
         fine.stages_after_init = stage + 1;

@@ -15,7 +15,7 @@ struct Sinkhorn {
 
   // Anderson has stalled when this many steps have not halved the error.
   static constexpr int kPatience = 20;
-  static constexpr int kFirstNewtonSteps = 12, kMostNewtonSteps = 200;
+  static constexpr int kTrialNewtonSteps = 3, kMostNewtonSteps = 200;
 
   const SolveJob& job;
   SemiDual<Team, Geometry> dual;
@@ -62,7 +62,11 @@ struct Sinkhorn {
 
   FASTOT_STAGE void converge() {
     if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
-    if (refine(kFirstNewtonSteps) || !has_budget()) return;
+    // Newton stays at this reg only while it gains quickly.
+    for (double mark = kInfinity; current.error < mark / 3;) {
+      mark = current.error;
+      if (refine(kTrialNewtonSteps) || !has_budget()) return;
+    }
     anneal_tightly();
   }
 

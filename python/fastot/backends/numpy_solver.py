@@ -91,7 +91,10 @@ class _Stage(NamedTuple):
             1 + self.reg / self.rho_a
         )
         scale = np.diag(system).clip(1e-200) ** -0.5
-        scaled = np.linalg.lstsq(system * np.outer(scale, scale), scale * point.gradient, 1e-16)[0]
+        try:
+            scaled = np.linalg.solve(system * np.outer(scale, scale), scale * point.gradient)
+        except np.linalg.LinAlgError:
+            return point, 1
         step = self.reg * scale * scaled
         for halvings in range(40):
             moved = self.at(point.g + step / 2**halvings)
