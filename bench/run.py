@@ -2,6 +2,7 @@
 
 Each contender runs in a process of its own. Its first call, which holds any compilation, is not
 timed. Its time is the median of the later calls, and counts only if the answer passes the check.
+A time in brackets is that of an answer that did not.
 """
 
 import argparse
@@ -76,7 +77,7 @@ def report(name: str, options: argparse.Namespace) -> None:
             continue
         if passed := figures["error"] <= contest.tolerance:
             times[contender] = figures["ms"]
-        shown = f"{figures['ms']:.3f}" if passed else "missed"
+        shown = f"{figures['ms']:.3f}" if passed else f"({figures['ms']:.0f})"
         print(
             f"{name:18}{contender:16}{shown:>12}{figures['error']:12.1e}{figures['peak']:10.0f}",
             flush=True,

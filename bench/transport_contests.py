@@ -119,7 +119,32 @@ def ott_entry(task: Task, momentum: bool) -> Entry:
     return Entry(lambda: jax.block_until_ready(compiled(*arrays)), error)
 
 
+def flash_entry(task: Task) -> Entry:
+    import torch
+    from flash_sinkhorn import SamplesLoss
+
+    loss = SamplesLoss(
+        loss="sinkhorn",
+        blur=task.reg**0.5,
+        backend="multiscale",
+        tol=task.tol,
+        potentials=True,
+        debias=False,
+    )
+    x, y = (torch.as_tensor(cloud, device="cuda") for cloud in task[:2])
+
+    def call() -> Any:
+        potentials = loss(x, y)
+        torch.cuda.synchronize()
+        return potentials
+
+    return Entry(
+        call, lambda found: potentials_error(task, *(p.flatten().cpu().numpy() for p in found))
+    )
+
+
 PEERS = {
+    "FlashSinkhorn": flash_entry,
     "POT float32": partial(pot_entry, dtype=np.float32),
     "POT float64": partial(pot_entry, dtype=np.float64),
     "OTT": partial(ott_entry, momentum=False),
@@ -195,8 +220,8 @@ _GPU_SINGLE, _GPU_BATCH = ["OTT momentum"], ["OTT"]
 
 GPU = {
     "dense": contest(dense(16_384), _GPU_SINGLE, gpu=True, target_ms=20),
-    "cloud3": contest(clouds(50_000, 3), _GPU_SINGLE, gpu=True, target_ms=60),
-    "cloud3_large": contest(clouds(500_000, 3), [], gpu=True, target_ms=1800),
+    "cloud3": contest(clouds(50_000, 3), ["FlashSinkhorn", *_GPU_SINGLE], gpu=True, target_ms=60),
+    "cloud3_large": contest(clouds(500_000, 3), ["FlashSinkhorn"], gpu=True, target_ms=1800),
     "cloud64": contest(clouds(50_000, 64), _GPU_SINGLE, gpu=True, target_ms=100),
     "cloud512": contest(clouds(20_000, 512), _GPU_SINGLE, gpu=True, target_ms=30),
     "minibatch": contest(clouds(256, 3072), _GPU_BATCH, gpu=True, target_ms=0.4),

@@ -174,7 +174,7 @@ def test_the_other_instruction_sets(run_python, isa):
         assert fastot._cpu.isa == {isa!r}
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "cpu", *{files!r}]))
     """
-    assert " passed" in run_python(program, FASTOT_ISA=isa)
+    assert " passed" in run_python(program, FASTOT_ISA=isa, PYTEST_ADDOPTS="")
 
 
 def test_an_instruction_set_that_is_not_there(run_python):
