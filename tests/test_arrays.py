@@ -96,7 +96,13 @@ def test_a_missing_value_in_a_data_frame_is_refused():
 
 @pytest.fixture(params=["torch", "jax.numpy"])
 def library(request):
-    return pytest.importorskip(request.param)
+    module = pytest.importorskip(request.param)
+    if request.param == "torch":
+        yield module
+        return
+    jax = pytest.importorskip("jax")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield module
 
 
 def test_results_come_back_in_the_callers_library(library, counts):
