@@ -1,7 +1,7 @@
 // Gaussian log-densities for a chunk of points, 32 to a warp, as products on the tensor cores.
 //
 // With x taken from the mixture's centre c, a whitened point is W (x - c) - W (mean - c), in
-// float64. The terms and the centred points of the chunk stay behind, in L2, for the moments.
+// float64. The terms and the centred points of the chunk stay behind for the moments.
 #pragma once
 
 #include "mma.cuh"

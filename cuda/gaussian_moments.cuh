@@ -62,28 +62,23 @@ __device__ __forceinline__ TileSums sum_tile(const MixtureChunk& chunk, Index co
                      x[3] - column_means[1]);
       if (kDiagonal && kHasLower) multiply_add(sums.second[1][1], weighted[1], lower);
     };
-    // Sixteen of the kept points at a time, all loaded before any is used. A missing one is -1.
-    double share = 0;
-    for (bool is_first = true; kept; is_first = false) {
-      Totals<4> x[4];
-      int source[4], fours = 0;
+    const double share = log_share > log_cutoff ? negative_exp(log_share) * weight : 0;
+    sums.mass += share;
+    // Picking the kept points out pays only when they are few.
+    if (__popc(kept) > 12) {
 #pragma unroll
-      for (int four = 0; four < 4; ++four) {
-        fours += kept != 0;
-        unsigned own = kept;
-#pragma unroll
-        for (int k = 0; k < 4; ++k, kept &= kept - 1) own = lane() % 4 == k ? kept : own;
-        source[four] = __ffs(own) - 1;
-        x[four] = load(larger(source[four], 0));
+      for (int four = 0; four < kWarp; four += 4) {
+        add(load(four + lane() % 4), __shfl_sync(kAllLanes, share, four + lane() % 4));
       }
-      if (is_first)
-        sums.mass += share = log_share > log_cutoff ? negative_exp(log_share) * weight : 0;
+      continue;
+    }
+    while (kept) {
+      unsigned own = kept;
 #pragma unroll
-      for (int four = 0; four < 4; ++four) {
-        if (four >= fours) break;
-        const double own = __shfl_sync(kAllLanes, share, larger(source[four], 0));
-        add(x[four], source[four] < 0 ? 0 : own);
-      }
+      for (int k = 0; k < 4; ++k, kept &= kept - 1) own = lane() % 4 == k ? kept : own;
+      const int source = own ? __ffs(own) - 1 : 0;
+      const double taken = __shfl_sync(kAllLanes, share, source);
+      add(load(source), own ? taken : 0);
     }
   }
   return sums;

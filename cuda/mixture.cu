@@ -7,7 +7,7 @@
 namespace fastot::gpu {
 namespace {
 
-constexpr Index kChunkBytes = 24 << 20;  // Stays in L2 between the two kernels.
+constexpr Index kChunkBytes = 64 << 20;
 
 // Lays the parameters out for the kernels in `host`, and points `chunk` at their places in
 // `device`.

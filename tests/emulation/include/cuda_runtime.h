@@ -39,6 +39,7 @@ inline void __syncthreads() { emulation::wait_for_block(); }
 inline void __syncwarp() { emulation::exchange(0); }
 inline void __threadfence() {}
 inline void __nanosleep(unsigned) { emulation::sleep(); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __fdividef(float p, float q) { return p / q; }
 
