@@ -82,8 +82,8 @@ def test_thread_limits_are_obeyed(run_python, limit):
             fastot.solve_sample(x, x + 1, reg=1).map()
             fastot.solve(np.ones((500, 20, 20)), reg=1)
             fastot.fit_gmm(np.tile(x, (20, 1)), 1)
+            assert len(os.listdir("/proc/self/task")) == before
             fastot.show_config()
-        assert len(os.listdir("/proc/self/task")) == before
     """
     assert "threads: 1\n" in run_python(
         program, OMP_NUM_THREADS="1" if limit == "environment" else "4"
