@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.special import logsumexp
 
 METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
 
@@ -42,15 +41,18 @@ def audit(f, g, cost, a, b, reg, unbalanced=None):
     if np.isinf(rhos).all():
         b = b * a.sum() / b.sum()
     exponents = (f[:, None] + g - cost) / reg
-    log_plan = np.log(a)[:, None] + np.log(b) + exponents
-    log_mass, plan = logsumexp(log_plan), np.exp(log_plan)
-    linear = (plan * cost)[plan > 0].sum()
-    primal = linear + reg * ((plan * exponents)[plan > 0].sum() - plan.sum() + a.sum() * b.sum())
-    error = 0.0
+    # Relative to its largest entry, so that a plan whose mass underflows is still judged.
+    shares = np.log(a)[:, None] + np.log(b) + exponents
+    peak = max(shares.max(), -1e300)
+    np.exp(shares - peak, out=shares)
+    plan, has_mass = shares * np.exp(peak), shares > 0
+    linear = np.vdot(plan, np.where(has_mass, cost, 0))
+    entropic = np.vdot(plan, np.where(has_mass, exponents, 0)) - plan.sum() + a.sum() * b.sum()
+    primal, error, total = linear + reg * entropic, 0.0, shares.sum()
     for axis, weights, potential, rho in ((1, a, f, rhos[0]), (0, b, g, rhos[1])):
-        if log_mass > -np.inf:
-            demanded = np.exp(np.log(weights) - potential / rho - log_mass)
-            error += np.abs(np.exp(logsumexp(log_plan, axis) - log_mass) - demanded).sum()
+        if total > 0:
+            demanded = np.exp(np.log(weights) - potential / rho - peak) / total
+            error += np.abs(shares.sum(axis) / total - demanded).sum()
         if rho < np.inf:
             primal += rho * _kl(plan.sum(axis), weights)
     return Audit(plan, error, primal, linear)
