@@ -70,11 +70,12 @@ def test_streaming_gives_what_a_stored_cost_gives(native, rng, dtype, metric, mo
         ("cosine", 3, 0.003, None),
     ],
 )
-@pytest.mark.heavy
 def test_large_clouds_through_coarse_starts_and_skipped_tiles(
-    native, rng, dtype, metric, d, sharpness, unbalanced
+    native, rng, dtype, metric, d, sharpness, unbalanced, request
 ):
-    n, m = (8500, 8700) if native.backend == "cuda" else (1600, 1777)
+    n, m = 1600, 1777
+    if native.backend == "cuda":
+        n, m = (400, 1100) if request.config.getoption("--emulate") else (8500, 8700)
     x, y = (
         np.asarray(rng.normal(size=(k, d)) + 3 * rng.integers(2, size=(k, d)), dtype)
         for k in (n, m)
