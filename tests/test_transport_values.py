@@ -293,3 +293,11 @@ def test_auto_reg_does_not_alias_with_a_batch(rng):
     batch = rng.random((30, 30)) * np.tile([1, 1e3], 32)[:, None, None]
     regs = [fastot.solve(part, reg="auto").reg for part in (batch, batch[::-1], batch[:2])]
     assert max(regs) < 2 * min(regs)
+
+
+@pytest.mark.parametrize(("cost", "reg"), [(1, 1e12), (1e-15, 1)])
+@pytest.mark.parametrize("unbalanced", [None, (np.inf, 1)])
+def test_forbidden_pairs_keep_their_entropy_at_a_huge_reg(api, dtype, cost, reg, unbalanced):
+    result = api.solve(np.where(SWAP, np.inf, cost).astype(dtype), reg=reg, unbalanced=unbalanced)
+    assert result.value == approx(cost + reg * np.log(2), rel=1e-5)
+    assert_allclose(result.plan, np.eye(2) / 2, atol=1e-4)
