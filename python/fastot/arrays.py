@@ -109,9 +109,9 @@ def _unwrap(name: str, value: Any) -> Array:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
-def unshared(array: Array, core_rank: int) -> Array:
+def unshared(array: Array, core_rank: int = 2) -> Array:
     """The array with length 1 along the batch axes that repeat one block of memory."""
-    strides = array.strides[: array.ndim - core_rank]
+    strides = array.strides[:-core_rank]
     return array[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else array
 
 
@@ -121,7 +121,7 @@ def on_host(array: Array) -> bool:
 
 def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
     """A copy in C order, in which a matrix shared by a batch is still stored once."""
-    distinct = unshared(array, min(array.ndim, 2))
+    distinct = unshared(array)
     if on_host(array):
         copy = distinct.astype(dtype, order="C")
         return copy if distinct is array else np.broadcast_to(copy, array.shape)
@@ -135,7 +135,7 @@ def to_host(array: Array) -> Array:
         return array
     if array.flags.c_contiguous:
         return array.get()
-    distinct = unshared(array, min(array.ndim, 2))
+    distinct = unshared(array)
     return np.broadcast_to(contiguous(distinct, array.dtype).get(), array.shape)
 
 

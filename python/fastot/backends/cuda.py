@@ -28,7 +28,7 @@ class CudaBackend(NativeBackend):
 
     def put(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):
-            distinct = self.context.upload(unshared(array, min(array.ndim, 2)))
+            distinct = self.context.upload(unshared(array))
             return (
                 distinct
                 if distinct.shape == array.shape

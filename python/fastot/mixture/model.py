@@ -114,10 +114,13 @@ class GaussianMixture(Stored):
     def _gaussians(self) -> Gaussians:
         return Gaussians(self._parameters.means, self._roots)
 
-    @cached_property
-    def _components(self) -> Components:
+    def _require_density(self) -> None:
         if not self._regular:
             require_regular("covariances", self._parameters.covariances, "a density")
+
+    @cached_property
+    def _components(self) -> Components:
+        self._require_density()
         return components_of(*self._parameters[:2], self._roots)
 
     def log_prob(self, x: Any, *, backend: str | None = None) -> Array:

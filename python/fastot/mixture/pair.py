@@ -165,7 +165,7 @@ def _starts(
                 "init must be a number of components, a GaussianMixture, or two of them"
             )
         for gmm in init:
-            gmm._components  # noqa: B018 (refuses a singular covariance)
+            gmm._require_density()
         return [[given_start(f"init[{side}]", init[side], clouds[side]) for side in (0, 1)]]
     k, rng = as_count("init", init), np.random.default_rng(rng)
     for cloud in clouds:

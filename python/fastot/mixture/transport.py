@@ -1,5 +1,6 @@
 """Transport between two mixtures, with squared Gaussian W2 between components as the cost."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from fastot.mixture.gaussians import affine_maps, w2_squared
 from fastot.mixture.model import GaussianMixture
 from fastot.mixture.parameters import Parameters
 from fastot.storage import Stored
+from fastot.transport.auto_reg import auto_reg
+from fastot.transport.inputs import make_problem
 from fastot.transport.result import Transport
 from fastot.transport.solve import Reg, Unbalanced, solve
 
@@ -83,7 +86,7 @@ class MixtureTransport(Stored):
         points = to_host(self.gmm0._as_points(x))
         check_finite("x", points)
         source, target = self.gmm0._gaussians, self.gmm1._gaussians
-        self.gmm0.log_prob(source.means[:1])  # Refuses a singular source.
+        self.gmm0._require_density()
         linear, _ = affine_maps(source.against_all(), target, CPU)
         onward = self._coupling.average(np.eye(len(target.means)))
         rng = None if rng is None else np.random.default_rng(rng)
@@ -165,7 +168,8 @@ def solve_gmm(
     source, target = gmm0._gaussians.against_all(), gmm1._gaussians
     cost = w2_squared(source, target, host.align(source.roots, target.roots, False)[0])
     weights = gmm0._parameters.weights, gmm1._parameters.weights
-    reg = solve(cost, *weights, reg=reg, tol=0, max_iter=1).reg
+    problem = make_problem("given", cost, None, *weights, reg, unbalanced, False, host)
+    reg = auto_reg(problem, host) if math.isnan(problem.reg) else problem.reg
     tol = tight_tolerance(cost, reg)
     coupling = solve(cost, *weights, reg=reg, unbalanced=unbalanced, tol=tol, backend=host.name)
     return MixtureTransport(gmm0, gmm1, coupling)
