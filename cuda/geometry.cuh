@@ -40,7 +40,7 @@ struct GridGeometry {
   bool builds_costs() const { return cost.d > kMostFusedDimensions; }
   bool skips_tiles() const { return job.ordered; }
   bool skips_empty_rows() const {
-    return cost.given() || (builds_costs() && fits_budget(job.value.single));
+    return cost.given() || (builds_costs() && fits_budget(job.single));
   }
   bool fits_budget(bool single) const {
     return cost.n * cost.m * (single ? 4 : 8) <= job.memory_budget;

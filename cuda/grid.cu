@@ -37,10 +37,9 @@ Summary solve_on_grid(const SolveJob& job, const Context& context, bool counts_s
     if (Multiscale::suits(job, kTile * context.hardware.multiprocessors)) {
       auto scales =
           with_scratch(scale_memory, [&](Arena& arena) { return Multiscale(arena, job); });
-      tally(summary, problem, scales.run(team, problem, [&](const SolveJob& part) {
-        const bool is_ours = part.n_iter == job.n_iter + problem;
-        return is_ours ? solve_on_grid(part, context, team.counts_steps)
-                       : solve(part, context, false);
+      tally(summary, problem, scales.run(team, problem, [&](const SolveJob& part, bool is_finest) {
+        return is_finest ? solve_on_grid(part, context, team.counts_steps)
+                         : solve(part, context, false);
       }));
     } else {
       const Survey survey = solver.inspect(problem);

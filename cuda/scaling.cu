@@ -325,7 +325,7 @@ Index choose(const SolveJob& job, Range range, const Context& context) {
 }
 
 bool in_float32(const SolveJob& job) {
-  return job.value.single && job.tol > 5e-5 && job.problems.reg > 1e-15 && job.problems.reg < 1e15;
+  return job.single && job.tol > 5e-5 && job.problems.reg > 1e-15 && job.problems.reg < 1e15;
 }
 
 }  // namespace

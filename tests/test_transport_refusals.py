@@ -99,7 +99,6 @@ def test_forbidden_pairs_that_leave_no_plan(api, dtype, cost, a, unbalanced, mes
         ({"reg": "small"}, ValueError, "'auto'"),
         ({"reg": None}, TypeError, "reg must be a number"),
         ({"reg": np.ones(2)}, TypeError, "reg must be a number"),
-        ({"reg": 0}, NotImplementedError, "exact transport"),
         ({"unbalanced": 0}, ValueError, "unbalanced must be"),
         ({"unbalanced": (1, np.nan)}, ValueError, "unbalanced must be"),
         ({"unbalanced": (1, 2, 3)}, ValueError, "unbalanced must be"),

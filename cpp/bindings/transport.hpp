@@ -43,6 +43,7 @@ void bind_transport(py::module_& module) {
     job.tol = tol;
     job.accuracy = accuracy;
     job.max_iter = max_iter;
+    job.single = job.problems.x.view.single && (job.problems.d == 0 || job.problems.y.view.single);
     job.init = array_from<Device>(init, job.problems.batch, 1);
     job.memory_budget = memory_budget;
     job.f = pointer_from<Device, double>(outputs[0]);
@@ -52,6 +53,8 @@ void bind_transport(py::module_& module) {
     job.error = output_from<Device>(outputs[4], 0);
     job.n_iter = pointer_from<Device, Index>(outputs[5]);
     job.converged = pointer_from<Device, bool>(outputs[6]);
+    job.partners = pointer_from<Device, Index>(outputs[7]);
+    job.flows = pointer_from<Device, double>(outputs[8]);
     Device device(context);
     return to_python(
         run_released(progress, [&](Monitor& monitor) { return device.solve(job, monitor); }));

@@ -11,10 +11,35 @@ namespace {
 // Up to this dimension, computing a cost again is as quick as reading it from memory.
 constexpr Index kMostFusedDimensions = 8;
 
+template <class Real, Metric kMetric>
+void build_all_rows(CpuTeam& team, const CostSource& points, Real* matrix) {
+  parallel_tasks(groups(points.n, kPanelRows), team.threads, team.monitor, [&](int, Index panel) {
+    const Index first = panel * kPanelRows;
+    if (points.n > kPanelRows) team.monitor.poll();
+    build_rows<Real, kMetric>(points, first, smaller(kPanelRows, points.n - first),
+                              matrix + first * padded(points.m));
+  });
+}
+
+// Writes the costs with a stride of padded(m), and their rows rounded up to kRows.
+inline void build_matrix(CpuTeam& team, const ExactCost& cost, double* matrix) {
+  if (cost.given()) return write_costs(team, cost, matrix);
+  const CostSource points{cost.n, cost.m, cost.d, cost.x, cost.y, 0, 0};
+  for (Index i = 0; i < cost.n && padded(cost.m) > cost.m; ++i)
+    __builtin_memset(matrix + i * padded(cost.m) + cost.m, 0,
+                     (padded(cost.m) - cost.m) * sizeof(double));
+  if (cost.metric == Metric::kEuclidean)
+    return build_all_rows<double, Metric::kEuclidean>(team, points, matrix);
+  if (cost.metric == Metric::kCityblock)
+    return build_all_rows<double, Metric::kCityblock>(team, points, matrix);
+  build_all_rows<double, Metric::kSquaredEuclidean>(team, points, matrix);
+}
+
 class CpuGeometry {
  public:
-  CpuGeometry(CpuTeam& team, Index memory_budget, bool ordered)
-      : team_(team), budget_(memory_budget), ordered_(ordered) {}
+  bool ordered = false;  // The clouds are in spatial order.
+
+  CpuGeometry(CpuTeam& team, Index memory_budget) : team_(team), budget_(memory_budget) {}
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
@@ -22,7 +47,7 @@ class CpuGeometry {
     single_.source.n = double_.source.n = 0;
   }
 
-  bool skips_tiles() const { return ordered_; }
+  bool skips_tiles() const { return ordered; }
   bool skips_empty_rows() const { return true; }
   double roughness() const { return rounding_growth(cost_); }
   double offset() const { return rounding_offset(cost_); }
@@ -47,7 +72,7 @@ class CpuGeometry {
   void run(const Sweep& sweep, RowKernels<Real>& kernels) {
     if (kernels.source.n == 0) kernels = prepare<Real>();
     const Index size = padded(cost_.m), row_groups = groups(cost_.n, kRows);
-    const bool skipping = ordered_ && sweep.guess;
+    const bool skipping = ordered && sweep.guess;
     const Index column_tiles = groups(cost_.m, kTile), row_tiles = groups(cost_.n, kTile);
     const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : row_groups);
     const Index panel_size = kernels.build_panel ? kPanelRows * size : 0;
@@ -135,19 +160,14 @@ class CpuGeometry {
       return kernels;
     }
     Real* matrix = reinterpret_cast<Real*>(matrix_.reserve(bytes));
-    parallel_tasks(groups(n, kPanelRows), team_.threads, team_.monitor, [&](int, Index panel) {
-      const Index first = panel * kPanelRows;
-      team_.monitor.poll();
-      build_rows<Real, kMetric>(points, first, smaller(kPanelRows, n - first),
-                                matrix + first * padded(m));
-    });
+    build_all_rows<Real, kMetric>(team_, points, matrix);
     kernels.source = {n, m, 0, matrix, nullptr, padded(m), 0};
     return kernels;
   }
 
   CpuTeam& team_;
   Index budget_;
-  bool ordered_;
+
   ExactCost cost_{};
   bool backwards_ = false;
   RowKernels<float> single_{};

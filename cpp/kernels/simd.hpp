@@ -117,6 +117,11 @@ FASTOT_INLINE auto max_lanes(V x) {
   return fold_lanes(x, [](auto p, auto q) { return larger(p, q); });
 }
 
+template <class V>
+FASTOT_INLINE auto min_lanes(V x) {
+  return fold_lanes(x, [](auto p, auto q) { return smaller(p, q); });
+}
+
 FASTOT_INLINE Doubles lane_numbers() {
   static constexpr double kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
   return load(kNumbers);

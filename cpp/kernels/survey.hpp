@@ -37,7 +37,7 @@ Survey survey_rows(const View& matrix, Index begin, Index end, Index m, const do
       mean += row_weight[i] * load_as<double>(parts + k);
   }
   return {max_lanes(poison) > 0 ? Status::kBadInput : Status::kOk,
-          max_lanes(forbidden) == kInfinity, -max_lanes(-lowest), sum_lanes(mean),
+          max_lanes(forbidden) == kInfinity, min_lanes(lowest), sum_lanes(mean),
           max_lanes(highest)};
 }
 

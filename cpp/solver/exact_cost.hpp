@@ -163,6 +163,24 @@ struct ExactCost {
   }
 };
 
+FASTOT_SHARED ExactCost given_cost(View matrix, Index n, Index m) {
+  return {Metric::kGiven, n, m, 0, matrix, nullptr, nullptr, nullptr, nullptr};
+}
+
+// Writes the costs with a stride of padded(m), and their rows rounded up to kRows.
+template <class Team>
+FASTOT_DRIVER void write_costs(Team& team, const ExactCost cost, double* matrix) {
+  using Worker = typename Team::Worker;
+  team.tasks(groups(cost.n, kRows), [=] FASTOT_LAMBDA(Worker& worker, int, Index task) {
+    worker.each(padded(cost.m), [&](typename Worker::Lanes at) {
+      typename Worker::Value costs[kRows];
+      cost.rows<kRows>(at, task * kRows, costs);
+      for (int r = 0; r < kRows; ++r)
+        at.set(matrix + (task * kRows + r) * padded(cost.m), costs[r]);
+    });
+  });
+}
+
 // Kernels sum a cost over this many coordinates at a time, and then over those runs.
 constexpr Index kCoordinateRun = 32;
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "solver/schedule.hpp"
+#include "solver/subproblem.hpp"
 #include "solver/tiles.hpp"
 
 namespace fastot {
@@ -148,7 +149,7 @@ struct Multiscale {
   Weights a, b;
   ExactCost cost;
   OrderedCloud x, y;
-  double* discarded;
+  Scalars* discarded;
 
   // `smallest` is the size below which a device gains nothing.
   static bool suits(const SolveJob& job, Index smallest) {
@@ -163,10 +164,10 @@ struct Multiscale {
     cost.reserve(arena, job.problems);
     x.reserve(arena, job.problems.n, job.problems.d);
     y.reserve(arena, job.problems.m, job.problems.d);
-    discarded = arena.take(2);
+    discarded = arena.take<Scalars>(1);
   }
 
-  // solve(job) -> Summary runs a job of one problem on the same device.
+  // solve(job, is_finest) -> Summary runs a job of one problem on the same device.
   template <class Team, class Solve>
   Verdict run(Team& team, Index problem, Solve solve) {
     const Problems& given = job.problems;
@@ -200,7 +201,7 @@ struct Multiscale {
         fine.stages_after_init = stage + 1;
       }
     }
-    const Summary summary = solve(fine);
+    const Summary summary = solve(fine, true);
     x.put_back(team, job.f + problem * x.size);
     y.put_back(team, job.g + problem * y.size);
     return {summary.status, summary.missed == 0, summary.worst_error};
@@ -214,7 +215,7 @@ struct Multiscale {
     coarse.problems.reg = stage_reg(job.problems.reg, stage);
     coarse.tol = coarse.accuracy = kStageTolerance / 2;
     coarse.max_iter = 500;
-    if (solve(coarse).status != Status::kOk) return false;
+    if (solve(coarse, false).status != Status::kOk) return false;
     // One step with the fine targets as rows gives their best response to the coarse sources.
     SolveJob spread = job_between(y.size, y.points, y.weights, y.potential, x.cells, x.centroids,
                                   x.cell_weights, x.potential);
@@ -224,7 +225,7 @@ struct Multiscale {
     spread.ordered = true;
     spread.tol = spread.accuracy = kBroadStageTolerance;
     spread.max_iter = 1;
-    return solve(spread).status == Status::kOk;
+    return solve(spread, false).status == Status::kOk;
   }
 
   // A job like ours between two of our clouds, of which only the potentials are kept.
@@ -240,12 +241,7 @@ struct Multiscale {
     problems.a = unbatched(source_weights, 0);
     problems.b = unbatched(target_weights, 0);
     part.init = Array{};
-    part.f = f;
-    part.g = g;
-    part.value = part.mass =
-        part.error = {reinterpret_cast<char*>(discarded), job.value.single, 0, 1};
-    part.n_iter = reinterpret_cast<Index*>(discarded + 1);
-    part.converged = reinterpret_cast<bool*>(discarded);
+    direct_outputs(part, discarded, f, g);
     return part;
   }
 };

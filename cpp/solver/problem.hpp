@@ -57,6 +57,7 @@ struct SolveJob {
   double tol;       // 0 runs max_iter steps.
   double accuracy;  // The error that rounding must stay under: tol, or its default at tol 0.
   Index max_iter;
+  bool single;            // The data is float32, so the work may begin in it.
   Array init;             // Column potentials; null data for a cold start.
   int stages_after_init;  // If not 0, `init` is a start for this many last stages.
   bool ordered;           // The clouds are in spatial order.
@@ -65,6 +66,10 @@ struct SolveJob {
   View value, mass, error;
   Index* n_iter;
   bool* converged;
+  // At reg 0, the plan, unless these are null: an arc from each row and then each column, to a
+  // partner on the other side or to -1.
+  Index* partners;
+  double* flows;
 };
 
 // How one problem ended.

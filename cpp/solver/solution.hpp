@@ -63,7 +63,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
   }
 
   FASTOT_DRIVER bool starts_in_float32() const {
-    return job.value.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 2e-5;
+    return job.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 2e-5;
   }
 
   // Sets aside the points that have no allowed partner. Returns false if that is all of them.

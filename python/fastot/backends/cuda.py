@@ -23,7 +23,7 @@ class CudaBackend(NativeBackend):
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return self.context.scope()  # type: ignore[no-any-return]
 
-    def for_parameters(self) -> Backend:
+    def on_host(self) -> Backend:
         return CpuBackend()
 
     def put(self, array: Array) -> Array:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import enum
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from fastot.arrays import FLOAT64, Array, Shape, to_host
 from fastot.memory import check_fits, host_memory
+from fastot.progress import Progress
 
 # In the order of the enumerations in cpp/solver/problem.hpp.
 METRICS = ("given", "sqeuclidean", "euclidean", "cityblock", "cosine")
@@ -91,6 +91,9 @@ class Solution(NamedTuple):
     marginal_error: Array
     n_iter: Array
     converged: Array
+    # At reg 0, the plan: an arc from each row and then each column, to a partner or to -1.
+    partners: Array = None
+    flows: Array = None
 
 
 class Summary(NamedTuple):
@@ -131,14 +134,11 @@ class PointOutputs(NamedTuple):
     labels: Array | None = None
 
 
-Progress = Callable[[int], object]
-
-
 class Backend(abc.ABC):
     name: str
 
-    def for_parameters(self) -> "Backend":
-        """The backend for work on a mixture's parameters, which stay on the host."""
+    def on_host(self) -> "Backend":
+        """The backend for what a GPU does not do: exact transport, and a mixture's parameters."""
         return self
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
@@ -202,11 +202,12 @@ class Backend(abc.ABC):
         u, s, vt = np.linalg.svd(product)
         return s.sum(-1), (u @ vt).mT
 
-    def new_solution(self, problem: Problem) -> Solution:
-        batch, dtype, empty = problem.batch, problem.dtype, self.empty
+    def new_solution(self, problem: Problem, dtype: Any) -> Solution:
+        batch, empty = problem.batch, self.empty
+        nodes = (*batch, problem.n + problem.m)
         if batch:
-            shape = (*batch, problem.n + problem.m)
-            check_fits("the potentials", shape, 8, self.capacity(), "solve the batch in parts")
+            size = 8 if problem.reg else 24
+            check_fits("the potentials", nodes, size, self.capacity(), "solve the batch in parts")
         with self.scope():
             return Solution(
                 empty((*batch, problem.n), FLOAT64),
@@ -216,4 +217,5 @@ class Backend(abc.ABC):
                 empty(batch, dtype),
                 empty(batch, np.int64),
                 empty(batch, np.bool_),
+                *(() if problem.reg else (empty(nodes, np.int64), empty(nodes, FLOAT64))),
             )

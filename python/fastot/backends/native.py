@@ -11,11 +11,11 @@ from fastot.backends.interface import (
     PlanRequest,
     PointOutputs,
     Problem,
-    Progress,
     Solution,
     Stopping,
     Summary,
 )
+from fastot.progress import Progress
 
 
 def _spec(p: Problem) -> tuple[Any, ...]:

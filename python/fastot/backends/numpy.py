@@ -13,14 +13,15 @@ from fastot.backends.interface import (
     PlanRequest,
     PointOutputs,
     Problem,
-    Progress,
     Solution,
     Status,
     Stopping,
     Summary,
 )
+from fastot.backends.numpy_simplex import solve_exactly
 from fastot.backends.numpy_solver import InfeasibleError, log_sum_exp, solve_dense
 from fastot.memory import check_fits
+from fastot.progress import Progress
 from fastot.transport.metrics import cost_gradients, paired_costs
 
 
@@ -84,11 +85,16 @@ class NumpyBackend(Backend):
             start = None if init is None else problem.part(init, index, 1)
             rhos = problem.rho_a, problem.rho_b
             try:
-                found = solve_dense(*dense[:3], problem.reg, rhos, stopping, start)
+                found = (
+                    solve_dense(*dense[:3], problem.reg, rhos, stopping, start)
+                    if problem.reg
+                    else solve_exactly(*dense[:3], stopping)
+                )
             except InfeasibleError:
                 return Summary(Status.INFEASIBLE, number)
             for array, entry in zip(out, found, strict=True):
-                array[index] = entry
+                if array is not None:
+                    array[index] = entry
             if progress is not None:
                 progress(number + 1 if problem.batch else found.n_iter)
         errors = out.marginal_error[~out.converged]

@@ -160,9 +160,7 @@ def gaussian_w2_squared(
     """
     origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
     first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=False)
-    overlaps, _ = (
-        choose_backend(backend, origin).for_parameters().align(first.roots, second.roots, False)
-    )
+    overlaps, _ = choose_backend(backend, origin).on_host().align(first.roots, second.roots, False)
     return export(np.asarray(w2_squared(first, second, overlaps), dtype), origin)
 
 
@@ -179,6 +177,6 @@ def gaussian_map(
     """
     origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
     first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=True)
-    linear, shift = affine_maps(first, second, choose_backend(backend, origin).for_parameters())
+    linear, shift = affine_maps(first, second, choose_backend(backend, origin).on_host())
     linear = np.broadcast_to(linear, (*shift.shape, shift.shape[-1]))
     return export(linear.astype(dtype), origin), export(shift.astype(dtype), origin)

@@ -98,7 +98,7 @@ class _Fitter(NamedTuple):
     origin: Origin
 
     def run(self, starts: list[Parameters], penalty: Penalty) -> PairFit:
-        host = self.clouds[0].backend.for_parameters()
+        host = self.clouds[0].backend.on_host()
         sizes = len(starts[0].weights), len(starts[1].weights)
         objective = PairObjective(sizes, self.clouds[0].d, penalty, host)
         if self.lock_gmm1:
@@ -250,7 +250,7 @@ def fit_gmm_pair(
         weight = 1 / pooled.total_variance
     else:
         weight = as_positive("weight_transport", weight_transport, or_zero=True)
-    penalty = Penalty(weight, as_reg(reg), *as_penalties(unbalanced))
+    penalty = Penalty(weight, as_reg(reg), *as_penalties(unbalanced, as_reg(reg)))
     starts = _starts(init, clouds, lock_gmm1, as_count("n_init", n_init), rng)
     if math.isnan(penalty.reg):
         first = [GaussianMixture._from(start, HOST) for start in starts[0]]

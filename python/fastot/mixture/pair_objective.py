@@ -52,7 +52,7 @@ class PairObjective:
         self._problem = Problem(
             (), *sizes, "given", np.empty(sizes), None, None, None, *penalty[1:]
         )
-        self._solution = backend.new_solution(self._problem)
+        self._solution = backend.new_solution(self._problem, np.float64)
         self._warm_start: Array | None = None
         self.all_converged = True
         self.free = np.tile(np.r_[np.ones(1 + d), np.tri(d).ravel()], (sum(sizes), 1))

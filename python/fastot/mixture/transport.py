@@ -22,7 +22,7 @@ _POINTS_AT_A_TIME = 1 << 14
 
 def tight_tolerance(cost: Array, reg: float) -> float:
     """1e-9, or what float64 can resolve of these costs at this reg."""
-    return min(max(1e-9, 4e-15 * float(cost.max()) / reg), 1e-4)
+    return min(max(1e-9, 4e-15 * float(cost.max()) / reg), 1e-4) if reg else 1e-9
 
 
 class MixtureTransport(Stored):
@@ -164,7 +164,7 @@ def solve_gmm(
         raise ValueError(
             f"gmm0 has dimension {gmm0.dimension} and gmm1 has {gmm1.dimension}: they must agree"
         )
-    host = choose_backend(backend, HOST).for_parameters()
+    host = choose_backend(backend, HOST).on_host()
     source, target = gmm0._gaussians.against_all(), gmm1._gaussians
     cost = w2_squared(source, target, host.align(source.roots, target.roots, False)[0])
     weights = gmm0._parameters.weights, gmm1._parameters.weights

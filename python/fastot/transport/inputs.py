@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, Array, Shape, as_floats, contiguous, is_half
+from fastot.arrays import FLOAT32, Array, Origin, Shape, as_floats, contiguous, is_half
+from fastot.backends import choose_backend
 from fastot.backends.interface import METRICS, Backend, Problem, Stopping
 from fastot.errors import as_count, as_number, as_positive
 
@@ -77,19 +78,22 @@ def as_reg(reg: Any) -> float:
     """NaN stands for "auto"."""
     if isinstance(reg, str):
         if reg != "auto":
-            raise ValueError(f"reg must be a positive number or 'auto', not {reg!r}")
+            raise ValueError(f"reg must be a positive number, 0 or 'auto', not {reg!r}")
         return math.nan
     number = as_number("reg", reg)
-    if number == 0:
-        raise NotImplementedError(
-            "reg=0, exact transport, is not available yet: pass a positive reg"
+    if not (1e-290 < number < 1e290 or number == 0):
+        raise ValueError(
+            f"reg must be a positive number (1e-290 to 1e290), 0 or 'auto', not {number}"
         )
-    if not 1e-290 < number < 1e290:
-        raise ValueError(f"reg must be a positive number (1e-290 to 1e290) or 'auto', not {number}")
-    return number
+    return abs(number)
 
 
-def as_penalties(unbalanced: Any) -> tuple[float, float]:
+def backend_for(name: str | None, origin: Origin, reg: Any) -> Backend:
+    backend = choose_backend(name, origin)
+    return backend.on_host() if backend.name == "cuda" and as_reg(reg) == 0 else backend
+
+
+def as_penalties(unbalanced: Any, reg: float) -> tuple[float, float]:
     if unbalanced is None:
         return math.inf, math.inf
     is_pair = isinstance(unbalanced, (tuple, list)) or getattr(unbalanced, "ndim", 0) == 1
@@ -99,13 +103,16 @@ def as_penalties(unbalanced: Any) -> tuple[float, float]:
             "unbalanced must be None, a positive number, or a pair of them in which inf holds "
             f"that side; not {unbalanced!r}"
         )
+    if reg == 0 and min(rhos) < math.inf:
+        raise ValueError("exact transport (reg=0) is balanced: drop unbalanced, or raise reg")
     return rhos[0], rhos[1]
 
 
-def as_stopping(tol: Any, max_iter: Any, dtype: np.dtype[Any]) -> Stopping:
+def as_stopping(tol: Any, max_iter: Any, dtype: np.dtype[Any], reg: float) -> Stopping:
     default = 1e-4 if dtype == FLOAT32 else 1e-6
     tol = default if tol is None else as_positive("tol", tol, or_zero=True)
-    max_iter = DEFAULT_MAX_ITER if max_iter is None else as_count("max_iter", max_iter)
+    most = DEFAULT_MAX_ITER if reg else 2**61  # The simplex ends by itself.
+    max_iter = most if max_iter is None else as_count("max_iter", max_iter)
     return Stopping(tol, tol or default, max_iter)
 
 
@@ -130,7 +137,6 @@ def make_problem(
         b = as_vector("b", b, m, backend)
         leading["b"] = b.shape[:-1]
     batch = broadcast_batches(**leading) if any(leading.values()) else ()
-    rhos = as_penalties(unbalanced)
-    return Problem(
-        batch, n, m, metric, x, y, a, b, as_reg(reg), *rhos, bool(normalize), mass_tolerance
-    )
+    reg = as_reg(reg)
+    rhos = as_penalties(unbalanced, reg)
+    return Problem(batch, n, m, metric, x, y, a, b, reg, *rhos, bool(normalize), mass_tolerance)

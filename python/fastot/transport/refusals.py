@@ -78,4 +78,7 @@ def refuse(problem: Problem, summary: Summary, source: str = "x") -> NoReturn:
     refuse_entries("cost", cost, ~(cost > -math.inf), remedy, _where(index))
     if summary.status == Status.INFEASIBLE:
         _refuse_forbidden(problem, index, cost)
+    if problem.reg == 0:
+        huge = np.isfinite(cost) & (np.abs(cost) > np.float64(1e290))
+        refuse_entries("cost", cost, huge, "sums of such costs overflow; scale them", _where(index))
     raise ValueError(f"the masses of a and b are out of range{_where(index)}: pass normalize=True")

@@ -25,6 +25,7 @@ from fastot.errors import as_count, check_finite
 from fastot.storage import Stored
 from fastot.transport import inputs
 from fastot.transport.refusals import refuse
+from fastot.transport.sparse_plan import read_sparse_plan
 
 _LINEAR_MEMORY = "use apply, average, map, top_k or sample_targets, which take linear memory"
 
@@ -152,6 +153,8 @@ class Transport(Stored):
         """(..., p, d): the mean target of each source, or of each of p new `points`."""
         problem = self._require_points("map")
         if points is not None:
+            if problem.reg == 0:
+                raise ValueError("an exact plan maps only its own points: solve with reg > 0")
             points = inputs.as_cloud("points", points, self._backend)
             if points.shape[-1] != problem.d:
                 raise ValueError(
@@ -164,7 +167,10 @@ class Transport(Stored):
         return self._read(PlanOp.AVERAGE, (problem.n, problem.d), values=problem.y, problem=problem)
 
     def top_k(self, k: int) -> tuple[Array, Array]:
-        """Indices and masses, both (..., n, k), of each row's largest entries, in order."""
+        """Indices and masses, both (..., n, k), of each row's largest entries, in order.
+
+        At reg 0, ``top_k(1)[0][..., 0]`` is the matching between two clouds of one size.
+        """
         problem, k = self._problem, as_count("k", k)
         if k > problem.m:
             raise ValueError(f"k is {k}, but there are only {problem.m} targets")
@@ -234,7 +240,13 @@ class Transport(Stored):
         return export(out, self._origin)
 
     def _run(self, problem: Problem, request: PlanRequest, name: str = "") -> None:
-        if 0 not in problem.batch and (summary := self._backend.read_plan(problem, request)).status:
+        if 0 in problem.batch:
+            return
+        if problem.reg == 0 and request.op != PlanOp.WEIGHT_GRADIENT:
+            if request.values is not None:
+                check_finite(name, request.values)
+            read_sparse_plan(problem, self._solution, request)
+        elif (summary := self._backend.read_plan(problem, request)).status:
             if request.values is not None:
                 check_finite(name, to_host(request.values))
             refuse(problem, summary, "x" if problem.x is self._problem.x else "points")
@@ -253,11 +265,11 @@ class Transport(Stored):
         for name, core_rank in (("x", 2), ("y", 2), ("a", 1), ("b", 1)):
             if problem[name] is not None:
                 problem[name] = np.ascontiguousarray(to_host(unshared(problem[name], core_rank)))
-        solution = {name: to_host(array) for name, array in self._solution._asdict().items()}
+        solution = {k: to_host(v) for k, v in self._solution._asdict().items() if v is not None}
         return {
             "problem": problem,
             "solution": solution,
-            "backend": self._backend.for_parameters().name,
+            "backend": self._backend.on_host().name,
             "library": self._origin.library,
         }
 

@@ -1,17 +1,15 @@
 """The public transport calls."""
 
 import math
-import warnings
 from typing import Any, Literal
 
 from fastot.arrays import Array, Origin, common_origin, to_host
-from fastot.backends import choose_backend
-from fastot.backends.interface import Backend, Problem, Solution, Stopping, Summary
-from fastot.errors import ConvergenceWarning, check_finite
+from fastot.backends.interface import Backend, Problem
+from fastot.errors import check_finite
 from fastot.transport import inputs
 from fastot.transport.auto_reg import auto_reg
-from fastot.transport.refusals import refuse
 from fastot.transport.result import Transport
+from fastot.transport.running import run, warn_of_misses
 
 Reg = float | Literal["auto"]
 Unbalanced = float | tuple[float, float] | None
@@ -41,13 +39,14 @@ def solve(
             broadcast with those of the weights.
         a: (..., n) weights of the rows; uniform with mass 1 if omitted.
         b: (..., m) weights of the columns, likewise.
-        reg: The blur, in the cost's units; or "auto" for 0.05 of the costs' interquartile range.
+        reg: The blur, in the cost's units; "auto" for 0.05 of the costs' interquartile range; or
+            0 for exact, balanced transport.
         unbalanced: None holds both marginals. Otherwise rho, or (rho_a, rho_b), in the cost's
             units; ``inf`` holds that side.
         normalize: Give each side mass 1, as for counts.
         tol: The bound on `marginal_error`: by default 1e-4 in float32 and 1e-6 in float64.
             With 0, exactly `max_iter` steps are run.
-        max_iter: The most steps; 10,000 by default.
+        max_iter: The most steps; 10,000 by default. At reg 0, the most pivots; no limit by default.
         init: An earlier result, or its two potentials, to start from.
         backend: "cpu", "cuda" or "numpy"; by default the work runs where the data is.
         progress: Show a tqdm bar.
@@ -59,7 +58,7 @@ def solve(
         0.9303 0.9000
     """
     origin = common_origin(cost=cost, a=a, b=b)
-    engine = choose_backend(backend, origin)
+    engine = inputs.backend_for(backend, origin, reg)
     cost = inputs.as_cost(cost, engine)
     problem = inputs.make_problem("given", cost, None, a, b, reg, unbalanced, normalize, engine)
     return _solve(problem, engine, origin, tol, max_iter, init, progress)
@@ -96,7 +95,7 @@ def solve_sample(
         0.8535 [0.5  0.61 2.03]
     """
     origin = common_origin(x=x, y=y, a=a, b=b)
-    engine = choose_backend(backend, origin)
+    engine = inputs.backend_for(backend, origin, reg)
     x, y = inputs.as_clouds(x, y, metric, engine)
     problem = inputs.make_problem(metric, x, y, a, b, reg, unbalanced, normalize, engine)
     return _solve(problem, engine, origin, tol, max_iter, init, progress)
@@ -111,43 +110,15 @@ def _solve(
     init: Init,
     progress: bool,
 ) -> Transport:
-    stopping = inputs.as_stopping(tol, max_iter, problem.dtype)
+    stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
     start = None if init is None else _as_start(init, problem, backend)
-    solution = backend.new_solution(problem)
+    solution = backend.new_solution(problem, problem.dtype)
     if math.isnan(problem.reg):
         problem.reg = auto_reg(problem, backend)
-    if 0 in problem.batch:
-        summary = Summary()
-    elif progress:
-        summary = _solve_with_bar(problem, backend, stopping, start, solution)
-    else:
-        summary = backend.solve(problem, stopping, start, solution, None)
-    if summary.status:
-        refuse(problem, summary)
-    if summary.missed and stopping.tol > 0:
-        warnings.warn(
-            f"{summary.missed} of {math.prod(problem.batch)} problems missed tol={stopping.tol:g}, "
-            f"with a marginal error of up to {summary.worst_error:.3g}: see `converged`, "
-            "and raise max_iter, reg or tol",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
+    summary = run(problem, backend, stopping, start, solution, progress)
+    if summary.missed:
+        warn_of_misses(summary, math.prod(problem.batch), stopping, problem.reg, stacklevel=3)
     return Transport(problem, solution, backend, origin)
-
-
-def _solve_with_bar(
-    problem: Problem, backend: Backend, stopping: Stopping, start: Array | None, out: Solution
-) -> Summary:
-    from tqdm.auto import tqdm
-
-    count = math.prod(problem.batch)
-    with tqdm(total=count if count > 1 else None, unit="problem" if count > 1 else "step") as bar:
-        summary = backend.solve(
-            problem, stopping, start, out, lambda done: bar.update(done - bar.n)
-        )
-        if not summary.status:
-            bar.update((count if count > 1 else to_host(out.n_iter).item()) - bar.n)
-    return summary
 
 
 def _as_start(init: Init, problem: Problem, backend: Backend) -> Array:

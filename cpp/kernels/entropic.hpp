@@ -1,0 +1,55 @@
+// The Sinkhorn driver on a CPU team, with memory that lasts from one problem to the next.
+#pragma once
+
+#include "kernels/geometry.hpp"
+#include "solver/multiscale.hpp"
+#include "solver/solution.hpp"
+
+namespace fastot {
+namespace {
+
+class EntropicSolver {
+ public:
+  // `budget` is the bytes that may hold a cost matrix built from points.
+  EntropicSolver(CpuTeam& team, Index budget) : team_(team), geometry_(team, budget) {}
+
+  Survey inspect(const SolveJob& job, Index problem) { return driver(job).inspect(problem); }
+
+  // `survey` is from an earlier inspection, or null.
+  Verdict solve(const SolveJob& job, Index problem, const Survey* survey) {
+    if (Multiscale::suits(job, kSmallestMultiscale)) return solve_by_scales(job, problem);
+    auto solver = driver(job);
+    if (!survey) return solver.solve(problem, solver.inspect(problem));
+    solver.load(problem);
+    return solver.solve(problem, *survey);
+  }
+
+ private:
+  static constexpr Index kSmallestMultiscale = 1500;
+
+  Solver<CpuTeam, CpuGeometry> driver(const SolveJob& job) {
+    geometry_.ordered = job.ordered;
+    return with_scratch(memory_, [&](Arena& arena) {
+      return Solver<CpuTeam, CpuGeometry>(team_, geometry_, arena, job);
+    });
+  }
+
+  Verdict solve_by_scales(const SolveJob& job, Index problem) {
+    Memory memory;
+    auto scales = with_scratch(memory, [&](Arena& arena) { return Multiscale(arena, job); });
+    return scales.run(team_, problem, [&](const SolveJob& part, bool is_finest) {
+      const int threads = threads_for(static_cast<double>(part.problems.n) * part.problems.m);
+      CpuTeam team{team_.monitor, smaller(threads, team_.threads), team_.counts_steps && is_finest};
+      Summary summary{};
+      tally(summary, 0, EntropicSolver(team, 0).solve(part, 0, nullptr));
+      return summary;
+    });
+  }
+
+  CpuTeam& team_;
+  CpuGeometry geometry_;
+  Memory memory_;
+};
+
+}  // namespace
+}  // namespace fastot

@@ -1,0 +1,18 @@
+"""The bar behind `progress=True`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+Progress = Callable[[int], object]
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool, total: int | None, unit: str) -> Iterator[Progress | None]:
+    """A function that shows how many units are done, or None."""
+    if not wanted:
+        yield None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit=unit) as bar:
+        yield lambda done: bar.update(done - bar.n)

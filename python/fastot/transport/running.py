@@ -1,0 +1,56 @@
+"""Hands work to a backend, with its progress bar, its refusals and its warning."""
+
+import math
+import warnings
+
+from fastot.arrays import Array, to_host
+from fastot.backends.interface import Backend, Problem, Solution, Stopping, Summary
+from fastot.errors import ConvergenceWarning
+from fastot.memory import check_fits
+from fastot.progress import progress_bar
+from fastot.transport.refusals import refuse
+
+
+def check_exact_fits(n: int, m: int, backend: Backend) -> None:
+    remedy = "with reg > 0, clouds take linear memory"
+    check_fits("the cost matrix for exact transport", (n, m), 8, backend.capacity(), remedy)
+
+
+def run(
+    problem: Problem,
+    backend: Backend,
+    stopping: Stopping,
+    start: Array | None,
+    out: Solution,
+    progress: bool,
+) -> Summary:
+    if 0 in problem.batch:
+        return Summary()
+    if problem.reg == 0 and problem.y is not None:
+        check_exact_fits(problem.n, problem.m, backend)
+    if not progress:
+        summary = backend.solve(problem, stopping, start, out, None)
+    else:
+        count = math.prod(problem.batch)
+        with progress_bar(True, *((count, "problem") if count > 1 else (None, "step"))) as show:
+            summary = backend.solve(problem, stopping, start, out, show)
+            if show and not summary.status:
+                show(count if count > 1 else to_host(out.n_iter).item())
+    if summary.status:
+        refuse(problem, summary)
+    return summary
+
+
+def warn_of_misses(
+    summary: Summary, count: int, stopping: Stopping, reg: float, stacklevel: int
+) -> None:
+    if not summary.missed or stopping.tol == 0:
+        return
+    reason = (
+        f"missed tol={stopping.tol:g}, with a marginal error of up to {summary.worst_error:.3g}: "
+        "see `converged`, and raise max_iter, reg or tol"
+        if reg
+        else f"are not optimal after {stopping.max_iter} pivots: raise max_iter, or leave it out"
+    )
+    message = f"{summary.missed} of {count} problems {reason}"
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel + 1)
