@@ -14,14 +14,17 @@ import sys
 import time
 from pathlib import Path
 
+import distance_contests
 import mixture_contests
 import transport_contests
 from contest import Contest
 
-CPU: dict[str, Contest] = transport_contests.CPU | mixture_contests.CPU
+CPU: dict[str, Contest] = transport_contests.CPU | distance_contests.CPU | mixture_contests.CPU
 GPU = {
     f"gpu_{name}": contest
-    for name, contest in (transport_contests.GPU | mixture_contests.GPU).items()
+    for name, contest in (
+        transport_contests.GPU | distance_contests.GPU | mixture_contests.GPU
+    ).items()
 }
 CONTESTS = CPU | GPU
 

@@ -1,5 +1,6 @@
 # The module fastot._cuda: for the GPU, or with FASTOT_CUDA=EMULATE for the host, to be tested there.
-set(sources context.cu copy.cu cost_rows.cu grid.cu mixture.cu resident.cu scaling.cu sort.cu transport.cu)
+set(sources context.cu copy.cu cost_rows.cu grid.cu mixture.cu pairs.cu resident.cu
+  resident_pairs.cu scaling.cu sort.cu transport.cu)
 
 pybind11_add_module(_cuda NO_EXTRAS ${sources} ../cpp/bindings/cuda_module.cpp ../cpp/runtime/monitor.cpp)
 target_include_directories(_cuda PRIVATE .)
@@ -29,9 +30,9 @@ endforeach()
 set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${one_front_end})
 set_property(SOURCE mixture.cu PROPERTY COMPILE_OPTIONS ${each_front_end})
 
-# The driver in resident.cu keeps its state on the stack by design, and CUB is tuned by its makers.
+# The resident driver keeps its state on the stack by design, and CUB is tuned by its makers.
 if(FASTOT_WERROR)
-  set_property(SOURCE cost_rows.cu grid.cu mixture.cu scaling.cu APPEND PROPERTY
+  set_property(SOURCE cost_rows.cu grid.cu mixture.cu pairs.cu scaling.cu APPEND PROPERTY
     COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 endif()
 

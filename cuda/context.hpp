@@ -7,6 +7,7 @@
 
 #include "runtime/monitor.hpp"
 #include "solver/gaussians.hpp"
+#include "solver/pairs.hpp"
 
 namespace fastot::gpu {
 
@@ -85,7 +86,19 @@ struct CopyJob {
   View out;
 };
 
+// out = first + factor term + constant. Each is a matrix for each problem, and the last two
+// numbers.
+struct AddJob {
+  Batch batch;
+  Index rows, columns;
+  Array first, term, factor, constant;
+  View out;
+};
+
 Summary solve(const SolveJob& job, const Context& context);
+void weigh(const WeighJob& job, const Context& context);
+Summary solve_pairs(const PairsJob& job, const Context& context);
+void add(const AddJob& job, const Context& context);
 Summary read_plan(const PlanJob& job, const Context& context);
 void evaluate(const MixtureJob& job, const Context& context);
 void copy(const CopyJob& job, const Context& context);

@@ -1,4 +1,4 @@
-// Conversions and gathers, which CuPy would compile a kernel for at run time.
+// Conversions, gathers and sums, which CuPy would compile a kernel for at run time.
 #include "launch.cuh"
 
 namespace fastot::gpu {
@@ -45,7 +45,28 @@ __global__ void copy_entries(const __grid_constant__ CopyJob job) {
   }
 }
 
+__global__ void add_entries(const __grid_constant__ AddJob job) {
+  const Index size = job.rows * job.columns;
+  for (Index entry = grid_thread(); entry < job.batch.count * size; entry += grid_threads()) {
+    const Index problem = entry / size, row = entry % size / job.columns,
+                column = entry % job.columns;
+    const auto at = [&](const Array& array, Index i, Index j) {
+      return read(view_of(array, job.batch, problem), i, j);
+    };
+    write(job.out, 0, entry,
+          at(job.first, row, column) + at(job.factor, 0, 0) * at(job.term, row, column) +
+              at(job.constant, 0, 0));
+  }
+}
+
 }  // namespace
+
+void add(const AddJob& job, const Context& context) {
+  const Index blocks = smaller<Index>(groups(job.batch.count * job.rows * job.columns, 256),
+                                      32 * context.hardware.multiprocessors);
+  launch(context, add_entries, {blocks, 256}, job);
+  context.wait();
+}
 
 void copy(const CopyJob& job, const Context& context) {
   const Index blocks =

@@ -140,6 +140,10 @@ __device__ __forceinline__ float square_root(float x) {
 
 __device__ __forceinline__ double square_root(double x) { return sqrt(x); }
 
+// Within 2 ulp for divisors from 2^-126 to 2^126.
+__device__ __forceinline__ float quotient(float p, float q) { return __fdividef(p, q); }
+__device__ __forceinline__ double quotient(double p, double q) { return p / q; }
+
 // offset - sharpness * cost in one rounding, so that every pass over an entry gets the same bits.
 __device__ __forceinline__ float exponent_of(float offset, float sharpness, float cost) {
   return fmaf(-sharpness, cost, offset);

@@ -15,10 +15,6 @@ constexpr int kLongestSide = 512;
 // A step here is over a hundred times quicker than the driver's, so it is worth many of them.
 constexpr int kPatience = 256, kMostSteps = 2048;
 
-// Within 2 ulp for divisors in the range that scale_problem accepts.
-__device__ __forceinline__ float quotient(float p, float q) { return __fdividef(p, q); }
-__device__ __forceinline__ double quotient(double p, double q) { return p / q; }
-
 // What a block keeps in shared memory besides the matrix. Thread t owns row t and column t.
 template <class Real>
 struct Vectors {
@@ -333,7 +329,7 @@ bool in_float32(const SolveJob& job) {
 bool fits_scaling(const SolveJob& job) {
   const Problems& problems = job.problems;
   return problems.rho_a == kInfinity && problems.rho_b == kInfinity && !job.init.view.data &&
-         job.tol > 0 && job.max_iter > 1 && problems.n <= kLongestSide &&
+         !job.symmetric && job.tol > 0 && job.max_iter > 1 && problems.n <= kLongestSide &&
          problems.m <= kLongestSide / (in_float32(job) ? 1 : 2);
 }
 

@@ -87,6 +87,15 @@ struct BlockTeam {
     __syncthreads();
   }
 
+  template <class F>
+  __device__ __forceinline__ void items(Index count, F f) {
+    each(count, [&](Lanes at) { f(at.first); });
+  }
+
+  __device__ void copy(const View& from, Index size, double* to, const View&) {
+    each(padded(size), [&](Lanes at) { at.set(to, at.read(from, size)); });
+  }
+
   template <class Combine, int K, class F>
   __device__ __forceinline__ Totals<K> reduce(Index begin, Index size, Index step, F f) {
     Totals<K> totals;

@@ -17,6 +17,29 @@ struct Counters {
       refusal;  // Four times (problems after the first refused one + 1), plus its status.
 };
 
+// In the host's memory, where both sides can see them while a kernel runs.
+struct Signals {
+  volatile Index done, cancelled;
+
+  static Signals* cleared() {
+    Signals* signals = reinterpret_cast<Signals*>(Context::mailbox() + kMailboxBytes) - 1;
+    signals->done = 0;
+    signals->cancelled = 0;
+    return signals;
+  }
+
+  // Fetches a kernel's result, and passes Ctrl-C on to the kernel.
+  template <class T>
+  T await(const Context& context, const T* result, const std::function<void()>& meanwhile) {
+    try {
+      return *reinterpret_cast<const T*>(context.fetch(result, sizeof(T), meanwhile));
+    } catch (const Cancelled&) {
+      cancelled = 1;
+      throw;
+    }
+  }
+};
+
 // Whole small problems by matrix scaling, in one launch. Returns how many it left, which it marks
 // as not converged. It leaves whatever is slow, out of range or bad.
 bool fits_scaling(const SolveJob& job);
@@ -33,5 +56,15 @@ Summary solve_on_grid(const SolveJob& job, const Context& context, bool counts_s
 Summary read_plans_on_grid(const PlanJob& job, const Context& context);
 
 Summary solve(const SolveJob& job, const Context& context, bool counts_steps);
+
+// Pairs of measures whose sizes are beyond these get the whole device.
+struct SizeLimit {
+  Index side, entries;
+};
+
+// The driver on the device, with a block to a pair: those in `left`, or if that is null in the
+// range.
+Summary solve_pairs_resident(const PairsJob& job, Range range, const Index* left, SizeLimit limit,
+                             const Context& context);
 
 }  // namespace fastot::gpu

@@ -18,6 +18,10 @@ ROOT = Path(__file__).parent.parent
 CALLS = (
     "solve",
     "solve_sample",
+    "divergence",
+    "divergence_sample",
+    "pairwise",
+    "pairwise_sample",
     "fit_gmm",
     "fit_gmm_pair",
     "solve_gmm",

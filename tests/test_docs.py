@@ -33,3 +33,9 @@ def test_the_demo_gives_one_photograph_the_colours_of_the_other(tmp_path, capsys
     # The photographs themselves are 0.5 apart.
     assert fastot.solve_sample(*pixels, reg=0.01).value_linear < 0.2
     assert (tmp_path / "picture.png").stat().st_size > 1000
+
+
+@pytest.mark.filterwarnings("ignore:Graph is not fully connected")
+def test_digits_are_classified_and_clustered(capsys):
+    accuracy, agreement = runpy.run_path(ROOT / "examples/digits.py")["main"](300)
+    assert accuracy > 0.9 and agreement > 0.5 and f"{accuracy:.1%}" in capsys.readouterr().out

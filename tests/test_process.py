@@ -97,6 +97,10 @@ def test_thread_limits_are_obeyed(run_python, limit):
         "fastot.solve(rng.random((50, 8, 8)), reg=1, tol=0, max_iter=10**12)",
         "fastot.solve_sample(big[:4000], big[:4000], reg=9, tol=1).map(np.tile(big, (20, 1)))",
         "fastot.fit_gmm(big, 3, tol=0, max_iter=10**9)",
+        "fastot.pairwise(big[:5000] ** 2, cost=np.eye(3), reg=1, unbalanced=1, tol=0)",
+        "fastot.pairwise(rng.random((3000, 1000)), points=big[:1000], reg=1, normalize=True)",
+        "fastot.pairwise_sample(big.reshape(1000, 300, 3), reg=0)",
+        "fastot.solve_sample(np.broadcast_to(big[:4200], (9999, 4200, 3)), big[-4200:], reg=0)",
     ],
 )
 def test_ctrl_c_ends_a_long_call(run_python, call):
@@ -141,6 +145,31 @@ assert fastot.solve(cost, rng.dirichlet(np.ones(200), 1000), reg=5).converged.al
 print(peak_megabytes())
 """
     assert float(run_python(PEAK + program)) < 100
+
+
+@linux_only
+def test_a_large_vocabulary_never_becomes_a_cost_matrix(run_python):
+    program = """
+from scipy import sparse
+words = sparse.random_array((200, 100_000), density=1e-4, rng=rng) + sparse.eye_array(200, 100_000)
+vectors = np.float32(rng.normal(size=(100_000, 16)))
+before = peak_megabytes()
+for reg in (0, "auto"):
+    assert fastot.pairwise(words, points=vectors, reg=reg, normalize=True).converged.all()
+print(peak_megabytes() - before)
+"""
+    assert float(run_python(PEAK + program)) < 20
+
+
+@linux_only
+def test_pairs_take_the_memory_of_their_result(run_python):
+    program = """
+rows = rng.dirichlet(np.ones(32), 1500)
+before = peak_megabytes()
+assert fastot.pairwise(rows, points=np.float32(rng.random(32)), reg=0.1, debias=True).converged.all()
+print(peak_megabytes() - before - 17 * 1500**2 / 2**20)
+"""
+    assert float(run_python(PEAK + program)) < 12
 
 
 @linux_only

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bindings/mixture.hpp"
+#include "bindings/pairs.hpp"
 #include "bindings/transport.hpp"
 #include "kernels/kernels.hpp"
 #include "runtime/parallel.hpp"
@@ -54,6 +55,15 @@ InstructionSet active;
 struct Cpu {
   explicit Cpu(py::handle) {}
 
+  // Whether the kernels can read this as it is. A subclass may hold more, such as a mask.
+  static bool is_plain(py::handle object) {
+    if (Py_TYPE(object.ptr()) != py::detail::npy_api::get().PyArray_Type_) return false;
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    const py::dtype type = array.dtype();
+    return (type.char_() == 'f' || type.char_() == 'd') && type.byteorder() == '=' &&
+           array.ndim() <= 2 && (array.flags() & py::detail::npy_api::NPY_ARRAY_ALIGNED_);
+  }
+
   static Description describe(py::handle object) {
     if (!py::isinstance<py::array>(object)) throw py::type_error("expected a NumPy array");
     const auto array = py::reinterpret_borrow<py::array>(object);
@@ -72,6 +82,10 @@ struct Cpu {
   }
   Summary read_plan(const PlanJob& job, Monitor& monitor) {
     return active.transport->read_plan(job, monitor);
+  }
+  void weigh(const WeighJob& job, Monitor& monitor) { active.transport->weigh(job, monitor); }
+  Summary solve_pairs(const PairsJob& job, Monitor& monitor) {
+    return active.transport->solve_pairs(job, monitor);
   }
   void evaluate(const MixtureJob& job, Monitor& monitor) { active.mixture->evaluate(job, monitor); }
 };
@@ -104,5 +118,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("threads", available_threads);
   module.def("align", align);
   bind_transport<Cpu>(module);
+  bind_pairs<Cpu>(module);
   bind_mixture<Cpu>(module);
 }

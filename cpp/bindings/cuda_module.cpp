@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "bindings/mixture.hpp"
+#include "bindings/pairs.hpp"
 #include "bindings/transport.hpp"
 #include "context.hpp"
 
@@ -33,6 +34,9 @@ class Cuda {
     };
   }
 
+  // Python converts every array for a GPU first.
+  static bool is_plain(py::handle) { return true; }
+
   static Description describe(py::handle array) {
     const py::tuple shape = array.attr("shape"), strides = array.attr("strides");
     Description given{reinterpret_cast<char*>(array.attr("data").attr("ptr").cast<std::intptr_t>()),
@@ -51,6 +55,11 @@ class Cuda {
   Summary read_plan(const PlanJob& job, Monitor& monitor) {
     return run(gpu::read_plan, job, monitor);
   }
+  void weigh(const WeighJob& job, Monitor& monitor) { run(gpu::weigh, job, monitor); }
+  Summary solve_pairs(const PairsJob& job, Monitor& monitor) {
+    return run(gpu::solve_pairs, job, monitor);
+  }
+  void add(const gpu::AddJob& job, Monitor& monitor) { run(gpu::add, job, monitor); }
   void evaluate(const MixtureJob& job, Monitor& monitor) { run(gpu::evaluate, job, monitor); }
   void copy(const gpu::CopyJob& job, Monitor& monitor) { run(gpu::copy, job, monitor); }
 
@@ -93,6 +102,23 @@ void copy(py::handle context, py::handle source, char kind, py::handle picks, py
   run_released(py::none(), [&](Monitor& monitor) { device.copy(job, monitor); });
 }
 
+void add(py::handle context, const py::tuple& batch, py::handle first, py::handle term,
+         py::handle factor, py::handle constant, py::handle out) {
+  gpu::AddJob job{};
+  job.batch = batch_from(batch);
+  const Description sum = Cuda::describe(out);
+  const int rank = sum.rank - job.batch.rank;
+  job.rows = rank == 2 ? sum.shape[sum.rank - 2] : 1;
+  job.columns = sum.shape[sum.rank - 1];
+  job.first = array_from<Cuda>(first, job.batch, rank);
+  job.term = array_from<Cuda>(term, job.batch, rank);
+  job.factor = array_from<Cuda>(factor, job.batch, 1);
+  job.constant = array_from<Cuda>(constant, job.batch, 1);
+  job.out = output_from<Cuda>(out, 0);
+  Cuda device(context);
+  run_released(py::none(), [&](Monitor& monitor) { device.add(job, monitor); });
+}
+
 }  // namespace
 }  // namespace fastot
 
@@ -104,6 +130,8 @@ PYBIND11_MODULE(_cuda, module) {
     return py::make_tuple(count, reason);
   });
   module.def("copy", copy);
+  module.def("add", add);
   bind_transport<Cuda>(module);
+  bind_pairs<Cuda>(module);
   bind_mixture<Cuda>(module);
 }

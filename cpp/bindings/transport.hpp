@@ -43,6 +43,7 @@ void bind_transport(py::module_& module) {
     job.tol = tol;
     job.accuracy = accuracy;
     job.max_iter = max_iter;
+    job.symmetric = spec[14].cast<bool>();
     job.single = job.problems.x.view.single && (job.problems.d == 0 || job.problems.y.view.single);
     job.init = array_from<Device>(init, job.problems.batch, 1);
     job.memory_budget = memory_budget;

@@ -36,18 +36,25 @@ inline Batch batch_from(const py::tuple& shape) {
   return batch;
 }
 
+inline View view_of(const Description& given, int core_rank) {
+  const bool single = given.item_size == 4;
+  const auto stride = [&](int axis) {
+    return single ? given.strides[axis] / 4 : given.strides[axis] / 8;
+  };
+  return {given.data, single, core_rank == 2 ? stride(given.rank - 2) : 0, stride(given.rank - 1)};
+}
+
 // The last `core_rank` axes are a vector or a matrix, and those before broadcast to the batch.
 template <class Device>
 Array array_from(py::handle object, const Batch& batch, int core_rank) {
   Array array{};
   if (object.is_none()) return array;
   const Description given = Device::describe(object);
-  const auto stride = [&](int axis) { return given.strides[axis] / given.item_size; };
   const int leading = given.rank - core_rank;
-  array.view = {given.data, given.item_size == 4, core_rank == 2 ? stride(leading) : 0,
-                stride(given.rank - 1)};
+  array.view = view_of(given, core_rank);
   for (int axis = 0; axis < leading; ++axis) {
-    if (given.shape[axis] > 1) array.batch_stride[batch.rank - leading + axis] = stride(axis);
+    if (given.shape[axis] > 1)
+      array.batch_stride[batch.rank - leading + axis] = given.strides[axis] / given.item_size;
   }
   return array;
 }

@@ -3,13 +3,15 @@
 
 #include "runtime/monitor.hpp"
 #include "solver/gaussians.hpp"
-#include "solver/problem.hpp"
+#include "solver/pairs.hpp"
 
 namespace fastot {
 
 struct TransportKernels {
   Summary (*solve)(const SolveJob&, Monitor&);
   Summary (*read_plan)(const PlanJob&, Monitor&);
+  void (*weigh)(const WeighJob&, Monitor&);
+  Summary (*solve_pairs)(const PairsJob&, Monitor&);
 };
 
 struct MixtureKernels {

@@ -206,6 +206,18 @@ FASTOT_INLINE Doubles logarithm(Doubles x) {
   return x == 0 ? splat(-kInfinity) : exponent * 0.6931471805599453 + s * series;
 }
 
+// Within 2 ulp for normal x > 0; minus infinity at 0.
+FASTOT_INLINE Floats logarithm(Floats x) {
+  using Bits = Vec<std::int32_t>;
+  constexpr std::int32_t kRootHalf = 0x3f3504f3;
+  const Bits bits = Bits(x) - kRootHalf;
+  const Floats u = Floats((bits & 0x007fffff) + kRootHalf), s = (u - 1) / (u + 1);
+  Floats series = splat(2.0f / 9);
+  for (int k = 7; k > 0; k -= 2) series = series * (s * s) + 2.0f / k;
+  const Floats exponent = __builtin_convertvector(bits >> 23, Floats);
+  return x == 0 ? splat<float>(-kInfinity) : exponent * 0.69314718f + s * series;
+}
+
 // While this lives, its thread rounds denormal results to zero: they are up to 100 times slower.
 class FlushDenormals {
 #ifdef __x86_64__

@@ -101,9 +101,33 @@ struct CpuTeam {
   template <class F>
   void items(Index count, F f) {
     constexpr Index kRun = 256;
+    if (count <= kRun) {
+      for (Index item = 0; item < count; ++item) f(item);
+      return;
+    }
     tasks(groups(count, kRun), [&](CpuTeam&, int, Index task) {
       for (Index item = task * kRun; item < smaller(count, (task + 1) * kRun); ++item) f(item);
     });
+  }
+
+  // To a padded vector. The vector `later`, of the same layout, will be wanted soon.
+  void copy(const View& from, Index size, double* to, const View& later) {
+    Index first = 0;
+    const auto whole_tiles = [&](const auto* entries) {
+      for (const char* ahead = later.data; first + kPadding <= size; first += kPadding) {
+        for (Index k = 0; k < kPadding; k += Lanes::kCount) {
+          if (k * sizeof(*entries) % 64 == 0)
+            __builtin_prefetch(ahead + (first + k) * sizeof(*entries));
+          store(to + first + k, load_as<double>(entries + first + k));
+        }
+      }
+    };
+    if (from.column_stride == 1) {
+      from.single ? whole_tiles(reinterpret_cast<const float*>(from.data))
+                  : whole_tiles(reinterpret_cast<const double*>(from.data));
+    }
+    for (Lanes at{first}; at.first < padded(size); at.first += Lanes::kCount)
+      at.set(to, at.read(from, size));
   }
 
   void sort(const std::uint64_t* keys, Index* order, Index count) {
@@ -112,7 +136,12 @@ struct CpuTeam {
 
   template <class F>
   void tasks(Index count, F f) {
-    const Index run = smaller<Index>(groups(count, 8 * threads), 16);
+    if (count <= (threads == 1 ? 32 : 1)) {
+      CpuTeam worker{monitor, 1, false};
+      for (Index task = 0; task < count; ++task) f(worker, 0, task);
+      return;
+    }
+    const Index run = threads == 1 ? 16 : smaller<Index>(groups(count, 8 * threads), 16);
     parallel_tasks(groups(count, run), threads, monitor, [&](int slot, Index group) {
       CpuTeam worker{monitor, 1, false};
       if (count > 16) monitor.poll();

@@ -1,6 +1,6 @@
 // Spreads transport work over threads: by rows for large problems, by problems for a batch.
-#include "kernels/exact.hpp"
 #include "kernels/kernels.hpp"
+#include "kernels/pairs.hpp"
 #include "solver/plan.hpp"
 
 namespace fastot {
@@ -99,6 +99,6 @@ Summary read_plan(const PlanJob& job, Monitor& monitor) {
 
 }  // namespace
 
-const TransportKernels FASTOT_ISA::kTransport{solve, read_plan};
+const TransportKernels FASTOT_ISA::kTransport{solve, read_plan, weigh, solve_pairs};
 
 }  // namespace fastot

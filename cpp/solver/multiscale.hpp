@@ -193,7 +193,7 @@ struct Multiscale {
     if (job.init.view.data) {
       y.take_start(team, view_of(job.init, given.batch, problem));
       fine.init = unbatched(y.potential, 0);
-    } else if (job.max_iter > 4 * kMostStages) {
+    } else if (!job.symmetric && job.max_iter > 4 * kMostStages) {
       int stage = 0;
       while (stage < kMostStages && stage_reg(given.reg, stage) < cell_cost / 2) ++stage;
       if (start_from_cells(stage, solve)) {

@@ -5,7 +5,8 @@
 //   sum<K>(n, f)     the totals of what f(at, totals) adds to K accumulators;
 //   max<K>(n, f)     the same for maxima;
 //   items(n, f)      calls f(i) for every i below n;
-//   tasks(n, f)      calls f(worker, slot, task), where the worker is a team too and no two
+//   copy(v, n, to, ..) the caller's vector v of n entries, to a work vector;
+//   tasks(n, f)       calls f(worker, slot, task), where the worker is a team too and no two
 //                    workers that run at once share a slot below slots();
 //   leader()         whether this thread writes results that the whole team holds.
 // A lane group `at` is one SIMD vector on a CPU and one thread on a GPU. Work vectors are padded

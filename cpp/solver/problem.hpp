@@ -60,6 +60,7 @@ struct SolveJob {
   bool single;            // The data is float32, so the work may begin in it.
   Array init;             // Column potentials; null data for a cold start.
   int stages_after_init;  // If not 0, `init` is a start for this many last stages.
+  bool symmetric;         // The two sides are the same measure.
   bool ordered;           // The clouds are in spatial order.
   Index memory_budget;    // Bytes that may hold a cost matrix built from points.
   double *f, *g;          // Contiguous outputs, one row or entry per problem.

@@ -41,7 +41,9 @@ struct Sinkhorn {
   // Leaves `current` at the requested reg. With `warm`, current.g is the start.
   FASTOT_DRIVER void run(bool warm) {
     infeasible = false;
-    if (warm && job.stages_after_init > 0) {
+    if (job.symmetric) {
+      if (!symmetrise() && has_budget(1)) anneal();
+    } else if (warm && job.stages_after_init > 0) {
       descend(job.stages_after_init - 1, false);
     } else {
       if (warm) begin_stage(0, false);
@@ -58,6 +60,32 @@ struct Sinkhorn {
       step_plainly();
       converge();
     }
+  }
+
+  // Between a measure and itself f = g, so g moves part of the way to f. For a positive definite
+  // kernel the error's modes shrink by 1 - share (1 + mu) with mu in [0, 1], and these three shares
+  // shrink all of them 50 times. Returns false if the problem is too far from being of that kind.
+  FASTOT_STAGE bool symmetrise() {
+    reset(current.g);
+    begin_stage(0, false);
+    const double *weight = dual.a.weight, *other_weight = dual.b.weight;
+    const double relaxation = 1 / (1 + dual.reg / dual.a.rho);
+    double mark = kInfinity;
+    for (Index step = 0; has_budget() && (step == 0 || !reached(job.tol)); ++step) {
+      if (step % 3 == 1) {
+        if (!(current.error < mark / 2)) break;
+        mark = current.error;
+      }
+      const double share = step % 3 == 0 ? 0.5 : step % 3 == 1 ? 0.92 : 0.67;
+      const double *g = current.g, *softmin = current.softmin;
+      double* moved = trial.g;
+      dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) {
+        const V gap = relaxation * at(softmin) - at(g);
+        at.set(moved, smaller(at(weight), at(other_weight)) > 0 ? at(g) + share * gap : at(g));
+      });
+      attempt(true);
+    }
+    return current.error < 0.1;
   }
 
   FASTOT_STAGE void converge() {

@@ -58,7 +58,7 @@ struct Solver : Sinkhorn<Team, Geometry> {
       }
       if (!any_left) return finish_empty(problem);
     }
-    this->run(load_start(problem) || scale_start());
+    this->run(!job.symmetric && (load_start(problem) || scale_start()));
     return this->infeasible ? Verdict{Status::kInfeasible, false, 0} : finish(problem);
   }
 

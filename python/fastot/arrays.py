@@ -63,6 +63,24 @@ def common_origin(**arguments: Any) -> Origin:
     return common or HOST
 
 
+def common_origin_of_lists(**arguments: Any) -> Origin:
+    """The same, for arguments that may be lists of arrays."""
+    named = {}
+    for name, value in arguments.items():
+        if not isinstance(value, list):
+            named[name] = value
+            continue
+        # Of a long list of plain arrays, one speaks for all.
+        items = value[:1] if set(map(type, value)) == {np.ndarray} else value
+        named |= {f"{name}[{k}]": item for k, item in enumerate(items)}
+    return common_origin(**named)
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is any library's array of numbers."""
+    return hasattr(value, "ndim") and getattr(getattr(value, "dtype", None), "kind", "f") != "O"
+
+
 def is_half(value: Any) -> bool:
     dtype = getattr(value, "dtype", FLOAT64)
     return getattr(dtype, "itemsize", 0) == 2 and "float" in str(dtype)

@@ -16,3 +16,8 @@ def progress_bar(wanted: bool, total: int | None, unit: str) -> Iterator[Progres
 
     with tqdm(total=total, unit=unit) as bar:
         yield lambda done: bar.update(done - bar.n)
+
+
+def after(earlier: int, show: Progress | None) -> Progress | None:
+    """For a part of the work that follows `earlier` units."""
+    return None if show is None else lambda done: show(earlier + done)

@@ -19,6 +19,7 @@ class CudaBackend(NativeBackend):
     def __init__(self, origin: Origin):
         self.context = Gpu(origin.gpu, origin.library)
         self.module = self.context.module
+        self.origin = Origin("cupy", self.context.device)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return self.context.scope()  # type: ignore[no-any-return]
@@ -49,6 +50,17 @@ class CudaBackend(NativeBackend):
 
     def cost_budget(self) -> int:
         return cost_budget(self.capacity() // 3)
+
+    def add(
+        self, batch: Shape, first: Array, terms: list[tuple[Any, Array]], constant: Any
+    ) -> Array:
+        total = self.empty(first.shape, first.dtype)
+        for factor, term in terms:
+            scalars = self.context.upload(np.stack(np.broadcast_arrays(factor, constant), -1))
+            with self.scope():
+                self.module.add(self.context, batch, first, term, scalars, scalars[..., 1:], total)
+            first, constant = total, 0.0
+        return total
 
     def take(self, array: Array, *indices: Array) -> Array:
         return self.context.copy(array, array.dtype, *indices).get()

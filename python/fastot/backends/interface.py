@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastot.arrays import FLOAT64, Array, Shape, to_host
+from fastot.arrays import FLOAT64, HOST, Array, Shape, to_host
+from fastot.backends.pairs import CloudTable, Measures, PairResults, Pairs
 from fastot.memory import check_fits, host_memory
 from fastot.progress import Progress
 
@@ -52,6 +53,7 @@ class Problem:
     rho_b: float = math.inf
     normalize: bool = False
     mass_tolerance: float = 1e-4
+    symmetric: bool = False  # The two sides are the same measure.
 
     @property
     def d(self) -> int:
@@ -136,6 +138,7 @@ class PointOutputs(NamedTuple):
 
 class Backend(abc.ABC):
     name: str
+    origin = HOST  # Of its own arrays.
 
     def on_host(self) -> "Backend":
         """The backend for what a GPU does not do: exact transport, and a mixture's parameters."""
@@ -163,6 +166,31 @@ class Backend(abc.ABC):
     def take(self, array: Array, *indices: Array) -> Array:
         """array[indices] on the host, for indices on the host."""
         return array[indices]
+
+    def add(
+        self, batch: Shape, first: Array, terms: list[tuple[Any, Array]], constant: Any
+    ) -> Array:
+        """first + sum(factor * term) + constant, for scalars by problem and on the host."""
+        own = (..., *[None] * (first.ndim - len(batch)))
+        total = first + np.asarray(constant, first.dtype)[own]
+        for factor, term in terms:
+            total += np.asarray(factor, first.dtype)[own] * term
+        return total
+
+    def tabulate(self, points: list[Any], weights: list[Any] | None) -> CloudTable | None:
+        """None if any array is not yet in the form that `put` gives, or has the wrong shape."""
+        single = all(cloud.dtype.itemsize == 4 for cloud in points)
+        return CloudTable(None, max(map(len, points), default=0), single)
+
+    @abc.abstractmethod
+    def weigh(self, measures: Measures, metric: str, d: int) -> tuple[Array, Array]:
+        """Each measure's mass, NaN if it is bad, and its entries with weight; on the host."""
+
+    @abc.abstractmethod
+    def solve_pairs(
+        self, pairs: Pairs, stopping: Stopping, out: PairResults, progress: Progress | None
+    ) -> Summary:
+        """Fill `out`, for measures that have been checked."""
 
     @abc.abstractmethod
     def solve(

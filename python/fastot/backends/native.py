@@ -3,7 +3,9 @@
 import abc
 from typing import Any
 
-from fastot.arrays import Array
+import numpy as np
+
+from fastot.arrays import Array, to_host
 from fastot.backends.interface import (
     METRICS,
     Backend,
@@ -15,12 +17,14 @@ from fastot.backends.interface import (
     Stopping,
     Summary,
 )
+from fastot.backends.pairs import CloudTable, Measures, PairResults, Pairs
 from fastot.progress import Progress
 
 
 def _spec(p: Problem) -> tuple[Any, ...]:
     sizes = (p.batch, p.n, p.m, p.d, METRICS.index(p.metric))
-    return (*sizes, p.x, p.y, p.a, p.b, p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance)
+    options = (p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance, p.symmetric)
+    return (*sizes, p.x, p.y, p.a, p.b, *options)
 
 
 class NativeBackend(Backend):
@@ -49,6 +53,26 @@ class NativeBackend(Backend):
     def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:
         with self.scope():
             return Summary(*self.module.read_plan(self.context, _spec(problem), *request))
+
+    def tabulate(self, points: list[Any], weights: list[Any] | None) -> CloudTable | None:
+        found = self.module.tabulate_clouds(points, weights)
+        return found and CloudTable(*found)
+
+    def weigh(self, measures: Measures, metric: str, d: int) -> tuple[Array, Array]:
+        found = [self.empty((measures.count,), dtype) for dtype in (np.float64, np.int64)]
+        with self.scope():
+            self.module.weigh(self.context, measures, METRICS.index(metric), d, *found)
+            return to_host(found[0]), to_host(found[1])
+
+    def solve_pairs(
+        self, pairs: Pairs, stopping: Stopping, out: PairResults, progress: Progress | None
+    ) -> Summary:
+        metric, budget = METRICS.index(pairs.metric), self.cost_budget()
+        with self.scope():
+            found = self.module.solve_pairs(
+                self.context, pairs, metric, *stopping, budget, out, progress
+            )
+        return Summary(*found)
 
     def evaluate_mixture(
         self,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastot.arrays import Array, Shape
+from fastot.backends import numpy_pairs
 from fastot.backends.interface import (
     Backend,
     Components,
@@ -20,6 +21,7 @@ from fastot.backends.interface import (
 )
 from fastot.backends.numpy_simplex import solve_exactly
 from fastot.backends.numpy_solver import InfeasibleError, log_sum_exp, solve_dense
+from fastot.backends.pairs import Measures, PairResults, Pairs
 from fastot.memory import check_fits
 from fastot.progress import Progress
 from fastot.transport.metrics import cost_gradients, paired_costs
@@ -122,6 +124,14 @@ class NumpyBackend(Backend):
                 if array is not None:
                     array[index] = np.reshape(result, array[index].shape)
         return Summary()
+
+    def weigh(self, measures: Measures, metric: str, d: int) -> tuple[Array, Array]:
+        return numpy_pairs.weigh(measures, metric)
+
+    def solve_pairs(
+        self, pairs: Pairs, stopping: Stopping, out: PairResults, progress: Progress | None
+    ) -> Summary:
+        return numpy_pairs.solve_pairs(self, pairs, stopping, out, progress)
 
     @np.errstate(all="ignore")
     def evaluate_mixture(

@@ -1,11 +1,13 @@
 """reg="auto": a twentieth of the interquartile range of the costs."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from fastot.arrays import Array, Shape, to_host
+from fastot.arrays import Array, to_host
 from fastot.backends.interface import Backend, Problem
+from fastot.backends.pairs import Measures, Pairs
 from fastot.sampling import draw, fixed_levels
 from fastot.transport.metrics import paired_costs
 from fastot.transport.refusals import check_problem_weights
@@ -15,26 +17,50 @@ _MOST_PROBLEMS = 32
 _MOST_COORDINATES = 1 << 18  # Gathered at a time.
 
 
-def _sample_costs(problem: Problem, backend: Backend, index: Shape, which: slice) -> Array:
-    check_problem_weights(problem, index)
-    a, b = (w if w is None else to_host(problem.part(w, index, 1)) for w in (problem.a, problem.b))
-    i = draw(fixed_levels(_PAIRS)[which], problem.n, a)
-    j = draw(fixed_levels(_PAIRS, shuffled=True)[which], problem.m, b)
-    x = problem.part(problem.x, index, 2)
-    if problem.y is None:
+def auto_reg(problem: Problem, backend: Backend) -> float:
+    def sample(number: int, row_levels: Array, column_levels: Array) -> Array:
+        index = problem.index(number)
+        check_problem_weights(problem, index)
+        a, b = (
+            w if w is None else to_host(problem.part(w, index, 1)) for w in (problem.a, problem.b)
+        )
+        x, y = (p if p is None else problem.part(p, index, 2) for p in (problem.x, problem.y))
+        i, j = draw(row_levels, problem.n, a), draw(column_levels, problem.m, b)
+        return _costs_at(x, y, i, j, problem.metric, backend)
+
+    return _from_sample(math.prod(problem.batch), sample, problem.metric)
+
+
+def auto_reg_of_pairs(pairs: Pairs, backend: Backend) -> float:
+    def rows(side: Measures, k: int, levels: Array) -> Array:
+        weights, rows = side.entries(k)
+        return rows[draw(levels, len(rows), None if weights is None else to_host(weights))]
+
+    def sample(place: int, row_levels: Array, column_levels: Array) -> Array:
+        source, target = pairs.at(place)
+        i, j = rows(pairs.sources, source, row_levels), rows(pairs.targets, target, column_levels)
+        x = pairs.sources.points_of(source) if pairs.cost is None else pairs.cost
+        return _costs_at(x, pairs.targets.points_of(target), i, j, pairs.metric, backend)
+
+    return _from_sample(math.prod(pairs.shape), sample, pairs.metric)
+
+
+def _costs_at(x: Array, y: Array, i: Array, j: Array, metric: str, backend: Backend) -> Array:
+    if y is None:
         return backend.take(x, i, j).astype(float)
-    y, run = problem.part(problem.y, index, 2), max(_MOST_COORDINATES // problem.d, 1)
+    run = max(_MOST_COORDINATES // y.shape[-1], 1)
     runs = [slice(start, start + run) for start in range(0, len(i), run)]
     pairs = ((backend.take(x, i[r]).astype(float), backend.take(y, j[r])) for r in runs)
-    return np.concatenate([paired_costs(p, q.astype(float), problem.metric) for p, q in pairs])
+    return np.concatenate([paired_costs(p, q.astype(float), metric) for p, q in pairs])
 
 
 @np.errstate(all="ignore")
-def auto_reg(problem: Problem, backend: Backend) -> float:
-    count = math.prod(problem.batch)
+def _from_sample(count: int, sample: Callable[[int, Array, Array], Array], metric: str) -> float:
+    """`sample` gives the costs of one of `count` problems, at the levels of its two weights."""
     used = min(count, _MOST_PROBLEMS)
+    rows, columns = fixed_levels(_PAIRS), fixed_levels(_PAIRS, shuffled=True)
     samples = [
-        _sample_costs(problem, backend, problem.index(number), slice(k, None, used))
+        sample(int(number), rows[k::used], columns[k::used])
         for k, number in enumerate(draw(fixed_levels(used), count, None) if used else [])
     ]
     costs = np.concatenate([[], *samples])
@@ -43,7 +69,7 @@ def auto_reg(problem: Problem, backend: Backend) -> float:
         return 0.05
     low, middle, high = np.quantile(costs, [0.25, 0.5, 0.75])
     # A spread that is only the costs' rounding counts as none.
-    rounding = 1e-13 * (abs(middle) + (problem.metric == "cosine"))
+    rounding = 1e-13 * (abs(middle) + (metric == "cosine"))
     for spread in (high - low, costs.std()):
         if rounding < spread < math.inf:
             return 0.05 * float(spread)

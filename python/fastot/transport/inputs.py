@@ -15,6 +15,7 @@ from fastot.errors import as_count, as_number, as_positive
 
 MOST_BATCH_AXES = 8
 DEFAULT_MAX_ITER = 10_000
+COST_REMEDY = "a cost is a number, or +inf to forbid the pair"
 
 
 def as_cost(cost: Any, backend: Backend) -> Array:
@@ -35,12 +36,16 @@ def as_cloud(name: str, points: Any, backend: Backend) -> Array:
     return points[:, None] if points.ndim == 1 else points
 
 
-def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Array]:
+def check_metric(metric: str) -> None:
     if metric not in METRICS[1:]:
         raise ValueError(
             f"metric must be one of {METRICS[1:]}, not {metric!r}: "
             "for another, pass its costs to solve"
         )
+
+
+def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Array]:
+    check_metric(metric)
     x, y = as_cloud("x", x, backend), as_cloud("y", y, backend)
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(
@@ -108,6 +113,15 @@ def as_penalties(unbalanced: Any, reg: float) -> tuple[float, float]:
     return rhos[0], rhos[1]
 
 
+def check_one_penalty(rho_a: float, rho_b: float) -> None:
+    if rho_a != rho_b:
+        raise ValueError(f"a divergence needs one rho for both sides, not ({rho_a:g}, {rho_b:g})")
+
+
+def mass_tolerance(in_half_precision: bool) -> float:
+    return 1e-2 if in_half_precision else 1e-4
+
+
 def as_stopping(tol: Any, max_iter: Any, dtype: np.dtype[Any], reg: float) -> Stopping:
     default = 1e-4 if dtype == FLOAT32 else 1e-6
     tol = default if tol is None else as_positive("tol", tol, or_zero=True)
@@ -128,7 +142,7 @@ def make_problem(
     backend: Backend,
 ) -> Problem:
     n, m = x.shape[-2:] if y is None else (x.shape[-2], y.shape[-2])
-    mass_tolerance = 1e-2 if is_half(a) or is_half(b) else 1e-4
+    tolerance = mass_tolerance(is_half(a) or is_half(b))
     leading = {"cost": x.shape[:-2]} if y is None else {"x": x.shape[:-2], "y": y.shape[:-2]}
     if a is not None:
         a = as_vector("a", a, n, backend)
@@ -139,4 +153,4 @@ def make_problem(
     batch = broadcast_batches(**leading) if any(leading.values()) else ()
     reg = as_reg(reg)
     rhos = as_penalties(unbalanced, reg)
-    return Problem(batch, n, m, metric, x, y, a, b, reg, *rhos, bool(normalize), mass_tolerance)
+    return Problem(batch, n, m, metric, x, y, a, b, reg, *rhos, bool(normalize), tolerance)

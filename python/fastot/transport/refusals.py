@@ -8,6 +8,7 @@ import numpy as np
 from fastot.arrays import Array, Shape, to_host
 from fastot.backends.interface import Problem, Status, Summary
 from fastot.errors import check_finite, check_weights, refuse_entries
+from fastot.transport.inputs import COST_REMEDY
 
 
 def _where(index: Shape) -> str:
@@ -70,12 +71,16 @@ def _refuse_forbidden(problem: Problem, index: Shape, cost: Array) -> NoReturn:
 
 def refuse(problem: Problem, summary: Summary, source: str = "x") -> NoReturn:
     index = problem.index(summary.failed_problem)
+    if problem.symmetric and summary.status == Status.INFEASIBLE:
+        raise ValueError(
+            "a divergence compares each histogram with itself too, and the forbidden (infinite) "
+            "pairs of cost leave no plan for that: make the cost's diagonal finite"
+        )
     check_problem_weights(problem, index)
     if problem.y is not None:
         _refuse_points(problem, index, source)
     cost = to_host(problem.part(problem.x, index, 2))
-    remedy = "a cost is a number, or +inf to forbid the pair"
-    refuse_entries("cost", cost, ~(cost > -math.inf), remedy, _where(index))
+    refuse_entries("cost", cost, ~(cost > -math.inf), COST_REMEDY, _where(index))
     if summary.status == Status.INFEASIBLE:
         _refuse_forbidden(problem, index, cost)
     if problem.reg == 0:

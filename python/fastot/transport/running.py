@@ -41,6 +41,11 @@ def run(
     return summary
 
 
+def merged(summaries: list[Summary]) -> Summary:
+    worst = max(summary.worst_error for summary in summaries)
+    return Summary(missed=sum(summary.missed for summary in summaries), worst_error=worst)
+
+
 def warn_of_misses(
     summary: Summary, count: int, stopping: Stopping, reg: float, stacklevel: int
 ) -> None:

@@ -1,0 +1,153 @@
+// One pair of measures as a problem of its own, on just the entries that have weight.
+#pragma once
+
+#include "solver/exact_cost.hpp"
+#include "solver/measures.hpp"
+#include "solver/subproblem.hpp"
+
+namespace fastot {
+namespace {
+
+struct PairSide {
+  Index size, d;
+  Index stride;  // Of the points, whose rows end in zeros if a cost is built from them.
+  Index* rows;
+  View* source;
+  double *weights, *points, *potential;
+
+  FASTOT_SHARED void reserve(Arena& arena, Index count, Index dimensions, bool pads) {
+    size = count;
+    d = dimensions;
+    stride = pads ? padded(d) : d;
+    rows = arena.take<Index>(size + 1);
+    source = arena.take<View>(1);
+    weights = arena.take(size + 1);
+    points = arena.take(size * stride);
+    potential = arena.take(size);
+  }
+
+  FASTOT_SHARED View view() const { return {reinterpret_cast<char*>(points), false, stride, 1}; }
+
+  template <class Team>
+  FASTOT_DRIVER void gather(Team& team, const Measures all, Index k, bool keeps_directions) const {
+    using Worker = typename Team::Worker;
+    const PairSide side = *this;
+    team.tasks(1, [=] FASTOT_LAMBDA(Worker& worker, int, Index) {
+      side.list(worker, measure_of(all, k));
+    });
+    team.tasks(d > 0 ? size : 0, [=] FASTOT_LAMBDA(Worker& worker, int, Index i) {
+      side.copy_point(worker, i, keeps_directions);
+    });
+  }
+
+  template <class Worker>
+  FASTOT_WORKER void list(Worker& worker, const Measure& measure) const {
+    if (worker.leader()) *source = measure.points;
+    if (measure.size == size) {
+      worker.items(size,
+                   [&](Index e) { rows[e] = measure.row(e), weights[e] = measure.weight(e); });
+      return;
+    }
+    for (Index e = 0, kept = 0; e < measure.size && kept < size && worker.leader(); ++e) {
+      const double weight = measure.weight(e);
+      rows[kept] = measure.row(e);
+      weights[kept] = weight;
+      kept += weight > 0;
+    }
+  }
+
+  template <class Worker>
+  FASTOT_WORKER void copy_point(Worker& worker, Index i, bool keeps_direction) const {
+    using V = typename Worker::Value;
+    using At = typename Worker::Lanes;
+    const View from = row_of(*source, rows[i]);
+    double* to = points + i * stride;
+    if (stride % kPadding != 0) return worker.items(d, [&](Index k) { to[k] = read(from, 0, k); });
+    worker.copy(from, d, to, row_of(*source, rows[smaller(i + 3, size - 1)]));
+    if (!keeps_direction) return;
+    const double peak = worker.template max<1>(
+        stride, [&](At at, V* top) { top[0] = larger(top[0], magnitude(at(to))); })[0];
+    const double unit = 1 / larger(peak, 1e-300);
+    const double squares = worker.template sum<1>(
+        stride, [&](At at, V* total) { total[0] += (at(to) * unit) * (at(to) * unit); })[0];
+    const double factor = 1 / sqrt(2 * squares);
+    worker.each(stride, [&](At at) { at.set(to, at(to) * unit * factor); });
+  }
+};
+
+struct PairProblem {
+  PairSide x, y;
+  bool builds;  // The cost matrix, from points.
+  View matrix;
+  Scalars* scalars;
+  double* linear;
+  SolveJob job;
+
+  // A cost matrix may have `entries`, at least n m.
+  FASTOT_SHARED PairProblem(Arena& arena, const PairsJob& pairs, Index n, Index m, Index entries,
+                            bool builds)
+      : builds(builds), job(pairs.common) {
+    Problems& problems = job.problems;
+    const bool is_given = problems.metric == Metric::kGiven, single = is_given && pairs.cost.single;
+    x.reserve(arena, n, problems.d, builds);
+    y.reserve(arena, m, problems.d, builds);
+    matrix = {arena.take<char>(is_given || builds ? entries * (single ? 4 : 8) : 0), single, m, 1};
+    scalars = arena.take<Scalars>(1);
+    linear = arena.take(1);
+    direct_outputs(job, scalars, x.potential, y.potential);
+    problems.n = n;
+    problems.m = m;
+    problems.a.view = view_of(x.weights);
+    problems.b.view = view_of(y.weights);
+    problems.x.view = is_given || builds ? matrix : x.view();
+    problems.y.view = y.view();
+    if (!is_given && !builds) return;
+    problems.metric = Metric::kGiven;
+    problems.d = 0;
+    job.single = job.single && single;
+  }
+
+  // All of the problem's input but a cost matrix that is built from points.
+  template <class Team>
+  FASTOT_DRIVER void gather(Team& team, const PairsJob& pairs, Pair pair) {
+    const Metric metric = pairs.common.problems.metric;
+    job.symmetric = is_own_pair(pairs, pair);
+    x.gather(team, pairs.sources, pair.source, builds && metric == Metric::kCosine);
+    y.gather(team, pairs.targets, pair.target, builds && metric == Metric::kCosine);
+    if (metric != Metric::kGiven) return;
+    const View from = pairs.cost, to = matrix;
+    const Index *rows = x.rows, *columns = y.rows, m = y.size;
+    team.tasks(x.size, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index i) {
+      from.single ? pick<float>(worker, row_of(from, rows[i]), columns, m, row_of(to, i))
+                  : pick<double>(worker, row_of(from, rows[i]), columns, m, row_of(to, i));
+    });
+  }
+
+  template <class Stored, class Worker>
+  static FASTOT_WORKER void pick(Worker& worker, View row, const Index* columns, Index m,
+                                 View out) {
+    const Stored* from = reinterpret_cast<const Stored*>(row.data);
+    Stored* to = reinterpret_cast<Stored*>(out.data);
+    worker.items(m, [=](Index j) { to[j] = from[columns[j]]; });
+  }
+
+  // Writes `linear`, once the problem is solved.
+  FASTOT_SHARED PlanJob total_cost() const {
+    return {job.problems,
+            PlanOp::kTotalCost,
+            false,
+            {view_of(job.f), {}},
+            {view_of(job.g), {}},
+            {},
+            1,
+            view_of(linear),
+            nullptr};
+  }
+};
+
+FASTOT_SHARED Outcome outcome_of(const Scalars& scalars, double linear) {
+  return {scalars.value, linear, scalars.error, scalars.n_iter, scalars.converged};
+}
+
+}  // namespace
+}  // namespace fastot

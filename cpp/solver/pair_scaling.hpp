@@ -1,0 +1,195 @@
+// Balanced pairs of histograms on one cost, a pair to a lane: matrix products and nothing else.
+//
+// The plan is u[i] K[i, j] v[j]. A step goes past Sinkhorn's update by a share that each lane
+// learns from its own rate, as in successive over-relaxation. A lane near its tolerance makes its
+// rows exact and holds v, so that the error it then measures is that of the plan it reports.
+// Whatever is slow or out of range is left for the driver.
+//
+// A *group* is the lanes of a SIMD vector or of a warp. It supplies V, with one Real a lane, and
+//   for_lanes(f)      calls f(lane);
+//   product(matrix, from, to, f)
+//                     calls f(bin, its weight, its sum over from's scales) for each of to's bins.
+#pragma once
+
+#include "solver/pair_tables.hpp"
+
+namespace fastot {
+namespace {
+
+// One side of a group's pairs. Its vectors hold every lane's entry of a bin together.
+template <class Real>
+struct Support {
+  Real *weights, *scales;
+  int* bins;  // Those with weight in any lane.
+  int count;
+};
+
+template <class Group>
+struct PairScaling {
+  using Real = typename Group::Real;
+  using V = typename Group::V;
+  using Mask = decltype(V{} < V{});
+
+  static constexpr int kCount = Group::kCount;
+  static constexpr int kPatience = 128, kMostSteps = 2048;
+  // While u and v stay below this, no entry of K that underflowed can matter.
+  static constexpr Real kLargest = sizeof(Real) == 4 ? 1e28 : 1e290;
+
+  const PairsJob& job;
+  const KernelTables& tables;
+  Support<Real> rows, columns;
+  typename Group::template PerLane<Pair> pairs;
+  V error, steps;
+
+  FASTOT_SHARED PairScaling(Arena& arena, Arena& for_scales, const PairsJob& job,
+                            const KernelTables& tables)
+      : job(job),
+        tables(tables),
+        rows(support(arena, for_scales, job.sources.width)),
+        columns(support(arena, for_scales, job.targets.width)) {}
+
+  // Solves the pairs from `first` on, and calls leave(number) for each that it does not. Long work
+  // calls goes_on() between its steps.
+  template <class Leave, class GoesOn>
+  FASTOT_WORKER void run(Index first, Leave leave, GoesOn goes_on) {
+    V wanted{}, work{};
+    Group::for_lanes([&](int lane) {
+      const Pair pair = pairs[lane] = pair_of(job, smaller(first + lane, job.count - 1));
+      const bool counts = first + lane < job.count && (is_symmetric() || !is_own_pair(job, pair));
+      const Index entries = job.sources.sizes[pair.source] * job.targets.sizes[pair.target];
+      Group::put(wanted, lane, counts);
+      Group::put(work, lane, counts * (entries + Real(1000)));
+    });
+    load(rows, job.sources, &Pair::source);
+    load(columns, job.targets, &Pair::target);
+    // The products run over every bin that any lane uses, which must not be far more than needed.
+    const bool pays = Real(kCount) * rows.count * columns.count < 12 * Group::total(work);
+    V value{}, linear{};
+    const V solved = pays ? evaluate(iterate(wanted > 0, goes_on), value, linear) : V{};
+    Group::for_lanes([&](int lane) {
+      if (first + lane >= job.count) return;
+      if (Group::at(solved, lane) == 0) return leave(first + lane);
+      const Problems& problems = job.common.problems;
+      const double reg = problems.reg;
+      const double mass = problems.normalize ? 1 : job.sources.masses[pairs[lane].source];
+      const double unit_value =
+          tables.lowest + reg * (Group::at(value, lane) + mass - 1 - log(mass));
+      store_pair(job, pairs[lane],
+                 {mass * unit_value, mass * (tables.lowest + reg * Group::at(linear, lane)),
+                  Group::at(error, lane), static_cast<Index>(Group::at(steps, lane)), true});
+    });
+  }
+
+ private:
+  static FASTOT_SHARED Support<Real> support(Arena& arena, Arena& for_scales, Index bins) {
+    return {arena.take<Real>(padded(bins) * kCount), for_scales.take<Real>(padded(bins) * kCount),
+            arena.take<int>(bins), 0};
+  }
+
+  FASTOT_WORKER bool is_symmetric() const { return job.same && job.pairing == Pairing::kPaired; }
+
+  FASTOT_WORKER void load(Support<Real>& side, const Measures& all, Index Pair::* which) {
+    const int bins = static_cast<int>(all.width);
+    Real* weights = side.weights;
+    for (int bin = all.starts ? 0 : bins; bin < padded(bins); ++bin) Group::set(weights, bin, V{});
+    Group::for_lanes([&](int lane) {
+      const Measure measure = measure_of(all, pairs[lane].*which);
+      const double unit = 1 / all.masses[pairs[lane].*which];
+      for (Index e = 0; e < measure.size; ++e)
+        weights[measure.row(e) * kCount + lane] = read(measure.weights, 0, e) * unit;
+    });
+    Group::synchronise();
+    int count = 0;
+    for (int bin = 0; bin < padded(bins); ++bin) {
+      // Anything lighter is below every rounding, and its scale could underflow.
+      const V given = Group::get(weights, bin), weight = given > Real(1e-20) ? given : V{};
+      Group::set(weights, bin, weight);
+      Group::set(side.scales, bin, is_symmetric() ? Group::sqrt(weight) : weight);
+      if (!Group::any(weight > 0)) continue;
+      if (Group::leader()) side.bins[count] = bin;
+      ++count;
+    }
+    side.count = count;
+    Group::synchronise();
+  }
+
+  static FASTOT_WORKER V relaxed(V weight, V sum, V old, V share) {
+    const V exact = weight > 0 ? Group::quotient(weight, sum) : V{};
+    return exact + share * larger(exact - old, Real(-0.5) * exact);
+  }
+
+  // Young's formula gives the best share from the rate seen with this one. A rate no worse than
+  // the share itself means that it is too large. Early rates mislead, so it moves slowly.
+  static FASTOT_WORKER V learnt(V share, V rate) {
+    const V pull = (rate + share) / (1 + share);
+    const V root = Group::sqrt(larger(1 - pull * pull / rate, V{}));
+    const V most = smaller(Real(0.15) + Real(0.85) * share, V{} + Real(0.95));
+    const V best = smaller((1 - root) / (1 + root), most);
+    return rate > share * (Real(1.25) - Real(0.25) * share) ? best : Real(0.9) * share;
+  }
+
+  // Returns the lanes that converged.
+  template <class GoesOn>
+  FASTOT_WORKER Mask iterate(Mask running, GoesOn goes_on) {
+    const Real tol = job.common.tol - tables.noise;
+    const Index most_steps = smaller<Index>(job.common.max_iter, kMostSteps);
+    const bool symmetric = is_symmetric();
+    Real *u = rows.scales, *v = columns.scales;
+    Mask closing = V{} > 0, converged = closing;
+    V share{}, last = V{} + 4, earlier = last, mark = last;
+    error = steps = V{};
+    for (int step = 1; step <= most_steps && Group::any(running); ++step) {
+      if ((rows.count + columns.count > 512 || step % 64 == 0) && !goes_on()) break;
+      const V row_share = closing ? V{} : share;
+      V gap{};
+      Group::product(Group::kReadsAlongSums ? tables.by_row : tables.by_column, columns, rows,
+                     [&](int i, V weight, V sum) {
+                       Group::set(u, i, relaxed(weight, sum, Group::get(u, i), row_share));
+                     });
+      Group::product(Group::kReadsAlongSums ? tables.by_column : tables.by_row, rows, columns,
+                     [&](int j, V weight, V sum) {
+                       const V old = Group::get(v, j);
+                       gap += magnitude(old * sum - weight);
+                       const V next = symmetric ? Group::sqrt(old) * Group::sqrt(Group::get(u, j))
+                                                : relaxed(weight, sum, old, share);
+                       Group::set(v, j, closing ? old : next);
+                     });
+      error = running ? gap : error;
+      steps = running ? steps + 1 : steps;
+      converged = converged | (running & closing & (gap <= tol));
+      running = running & (converged == 0) & (gap < 100);
+      if (step % kPatience == 0) running = running & (gap < mark / 2), mark = gap;
+      closing = converged | (gap * larger(smaller(gap / last, V{} + 1), V{} + Real(0.3)) <= tol);
+      last = gap;
+      if (symmetric) continue;
+      if (step == 1) share = V{} + Real(0.2);
+      if (step % 2 != 0) continue;
+      if (step > 2) share = learnt(share, smaller(Group::sqrt(gap / earlier), V{} + Real(0.9999)));
+      earlier = gap;
+    }
+    return converged;
+  }
+
+  // Writes the dual and the linear value, over reg, and returns 1 in the lanes that can be trusted.
+  FASTOT_WORKER V evaluate(Mask converged, V& value, V& linear) const {
+    V totals[2] = {};
+    for (int turn = 0; turn < 2; ++turn) {
+      const Support<Real> side = turn ? rows : columns;
+      for (int k = 0; k < side.count; ++k) {
+        const V weight = Group::get(side.weights, side.bins[k]);
+        const V scale = Group::get(side.scales, side.bins[k]);
+        value += weight > 0 ? weight * Group::log(scale / weight) : V{};
+        totals[turn] += scale;
+      }
+    }
+    const Support<Real> from = Group::kReadsAlongSums ? columns : rows;
+    const Support<Real> to = Group::kReadsAlongSums ? rows : columns;
+    Group::product(tables.weighted, from, to,
+                   [&](int bin, V, V sum) { linear += Group::get(to.scales, bin) * sum; });
+    const Mask in_range = larger(totals[0], V{} + 1) * larger(totals[1], V{} + 1) < kLargest;
+    return (converged & in_range & (magnitude(value) + linear < kLargest)) ? V{} + 1 : V{};
+  }
+};
+
+}  // namespace
+}  // namespace fastot

@@ -1,0 +1,107 @@
+// Pairs of measures of any sizes, with the driver on the device and a block to a pair.
+#include "resident.cuh"
+// These must follow the driver's settings.
+#include "cost_rows.hpp"
+#include "solver/pair_problem.hpp"
+
+namespace fastot::gpu {
+namespace {
+
+// A warp takes an entry at a time, with its lanes along the coordinates.
+__device__ void build_pair_costs(const PairProblem& problem, Metric metric) {
+  const PairSide &x = problem.x, &y = problem.y;
+  double* matrix = reinterpret_cast<double*>(problem.matrix.data);
+  for (Index entry = warp(); entry < x.size * y.size; entry += warps()) {
+    const double *p = x.points + entry / y.size * x.stride,
+                 *q = y.points + entry % y.size * y.stride;
+    double sum = 0;
+    for (Index k = lane(); k < x.d; k += kWarp) sum = add_term(metric, sum, p[k] - q[k]);
+    sum = across_warp<Add>(sum);
+    if (lane() == 0) matrix[entry] = metric == Metric::kEuclidean ? sqrt(sum) : sum;
+  }
+  __syncthreads();
+}
+
+FASTOT_SHARED bool builds_costs(const PairsJob& job) {
+  return job.common.problems.d > kMostFusedDimensions;
+}
+
+FASTOT_STAGE Verdict solve_pair(const PairsJob& job, Pair pair, Arena arena,
+                                GroupGeometry& geometry, bool& is_cancelled) {
+  const Index n = job.sources.sizes[pair.source], m = job.targets.sizes[pair.target];
+  BlockTeam team;
+  PairProblem problem(arena, job, n, m, n * m, builds_costs(job));
+  problem.gather(team, job, pair);
+  if (problem.builds) build_pair_costs(problem, job.common.problems.metric);
+  geometry.max_iter = &problem.job.max_iter;
+  geometry.reserve(arena, problem.job.problems);
+  Solver<BlockTeam, GroupGeometry> solver(team, geometry, arena, problem.job);
+  const Verdict verdict = solver.solve(0, solver.inspect(0));
+  is_cancelled = problem.job.max_iter == 0;
+  if (verdict.status != Status::kOk || is_cancelled) return verdict;
+  const PlanJob total = problem.total_cost();
+  PlanReader<BlockTeam>(team, arena, total).run(0, [&](const PlanRows& plan) {
+    read_rows(team, plan);
+  });
+  if (team.leader()) store_pair(job, pair, outcome_of(*problem.scalars, *problem.linear));
+  __syncthreads();
+  return verdict;
+}
+
+__global__ void __launch_bounds__(kMostThreads, 2)
+    solve_each_pair(const __grid_constant__ PairsJob job,
+                    const __grid_constant__ Residents residents, const Index* left,
+                    SizeLimit limit) {
+  GroupGeometry geometry{};
+  geometry.group = {1, 0, nullptr, 0};
+  geometry.signals = residents.signals;
+  bool is_cancelled = false;
+  for (Index place = blockIdx.x; place < residents.range.count && !is_cancelled;
+       place = next_place(residents, place)) {
+    const Pair pair = pair_of(job, left ? left[place] : residents.range.first + place);
+    Verdict verdict{Status::kOk, true, 0};
+    if (debiases(job) && is_own_pair(job, pair)) {
+      if (threadIdx.x == 0) store_pair(job, pair, own_outcome(job.sources, pair.source));
+    } else if (!exceeds(job, pair, limit.side, limit.entries)) {
+      verdict = solve_pair(job, pair, residents.own_arena(), geometry, is_cancelled);
+    }
+    residents.record(place_of(job, pair), verdict);
+  }
+}
+
+// The most scratch memory that solve_pair takes.
+Index pair_bytes(const PairsJob& job, SizeLimit limit) {
+  const Index n = smaller(job.sources.largest, limit.side),
+              m = smaller(job.targets.largest, limit.side);
+  BlockTeam team;
+  GroupGeometry geometry{};
+  geometry.group.size = 1;
+  Arena arena{nullptr, 0};
+  const PairProblem problem(arena, job, n, m, smaller(n * m, limit.entries), builds_costs(job));
+  geometry.reserve(arena, problem.job.problems);
+  Solver<BlockTeam, GroupGeometry>(team, geometry, arena, problem.job);
+  const PlanJob total{problem.job.problems, PlanOp::kTotalCost, false, {}, {}, {}, 1, {}, nullptr};
+  PlanReader<BlockTeam>(team, arena, total);
+  return arena.used;
+}
+
+}  // namespace
+
+Summary solve_pairs_resident(const PairsJob& job, Range range, const Index* left, SizeLimit limit,
+                             const Context& context) {
+  const int threads = threads_for(2 * static_cast<Index>(sqrt(job.work / job.count)));
+  const Index shared_bytes =
+      half_sweep_shared_bytes(threads, builds_costs(job) ? 0 : job.common.problems.d);
+  Residents residents{};
+  residents.range = range;
+  residents.batch_count =
+      job.pairing == Pairing::kPaired ? job.count : job.sources.count * job.targets.count;
+  residents.block_bytes = pair_bytes(job, limit);
+  Memory memory(context);
+  const Index most_blocks = resident_blocks(context, solve_each_pair, threads, shared_bytes);
+  const Index blocks = settle(residents, range.count, most_blocks, 1, memory, context);
+  launch(context, solve_each_pair, {blocks, threads, shared_bytes}, job, residents, left, limit);
+  return await(residents, context, true);
+}
+
+}  // namespace fastot::gpu

@@ -1,0 +1,264 @@
+"""The Sinkhorn divergence: the transport value, less what the blur alone would cost."""
+
+import dataclasses
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import (
+    FLOAT64,
+    Array,
+    Origin,
+    common_origin,
+    contiguous,
+    export,
+    stored_origin,
+    to_host,
+    unshared,
+)
+from fastot.backends.interface import Backend, Problem
+from fastot.storage import Stored
+from fastot.transport import inputs
+from fastot.transport.auto_reg import auto_reg
+from fastot.transport.debiasing import debiased
+from fastot.transport.result import Transport
+from fastot.transport.running import merged, run, warn_of_misses
+from fastot.transport.solve import Reg, Unbalanced
+
+
+class Divergence(Stored):
+    """``value(a, b) - value(a, a) / 2 - value(b, b) / 2 + reg (sum(a) - sum(b))² / 2``.
+
+    The batch's axes (...) lead every array. `converged`, `marginal_error` and `n_iter` are the
+    worst of the three problems. The gradients are computed on first use, from the arrays that were
+    passed in, so do not change those while you use the result.
+    """
+
+    def __init__(self, parts: list[Transport], doubt: float, origin: Origin):
+        """`parts` are the three problems; or the first alone, if the others are known to be 0."""
+        self._parts = parts
+        self._doubt = doubt
+        self._origin = origin
+
+    @property
+    def reg(self) -> float:
+        """The `reg` that was used."""
+        return self._parts[0].reg
+
+    @cached_property
+    def value(self) -> Array:
+        """(...): the divergence. It is never negative for the built-in metrics."""
+        return self._export(self._host_value, self._problem.dtype)
+
+    @cached_property
+    def converged(self) -> Array:
+        """(...): whether `marginal_error` reached `tol`."""
+        return self._export(self._scalars("converged").all(0), bool)
+
+    @cached_property
+    def marginal_error(self) -> Array:
+        """(...): as in `Transport`."""
+        return self._export(self._scalars("marginal_error").max(0), self._problem.dtype)
+
+    @cached_property
+    def n_iter(self) -> Array:
+        """(...): the steps taken."""
+        return self._export(self._scalars("n_iter").max(0), np.int64)
+
+    @cached_property
+    def grad_a(self) -> Array:
+        """(..., n): the gradient of `value` in `a`. When balanced, it sums to zero."""
+        return self._weight_gradient("grad_a", 1)
+
+    @cached_property
+    def grad_b(self) -> Array:
+        """(..., m): the gradient of `value` in `b`. When balanced, it sums to zero."""
+        return self._weight_gradient("grad_b", 2)
+
+    @cached_property
+    def grad_x(self) -> Array:
+        """(..., n, d): the gradient of `value` in the source points."""
+        terms = [(-1.0, own.grad_x) for own in self._parts[1:2]]
+        return self._add(self._parts[0].grad_x, terms, 0.0)
+
+    @cached_property
+    def grad_y(self) -> Array:
+        """(..., m, d): the gradient of `value` in the target points."""
+        mass, other = self._masses
+        scale = mass / other if self._problem.balanced else 1.0
+        return self._add(self._parts[0].grad_y, [(-scale, p.grad_x) for p in self._parts[2:]], 0.0)
+
+    @property
+    def _problem(self) -> Problem:
+        return self._parts[0]._problem
+
+    @cached_property
+    def _masses(self) -> tuple[Any, Any]:
+        problem = self._problem
+        a, b = (
+            1.0 if w is None or problem.normalize else to_host(w).sum(-1, dtype=FLOAT64)
+            for w in (problem.a, problem.b)
+        )
+        return a, b
+
+    @cached_property
+    def _host_value(self) -> Array:
+        cross, *own = self._scalars("value")
+        if not own:
+            return cross
+        values = cross, own[0], own[1]
+        return debiased(values, self._masses, self.reg, self._problem.balanced, self._doubt)
+
+    def _scalars(self, name: str) -> Array:
+        found = np.empty((len(self._parts), *self._problem.batch))
+        for k, part in enumerate(self._parts):
+            found[k] = to_host(getattr(part._solution, name))
+        return found
+
+    def _export(self, array: Array, dtype: Any) -> Array:
+        return export(np.asarray(array, dtype), self._origin)
+
+    def _weight_gradient(self, name: str, side: int) -> Array:
+        own = self._parts[side : side + 1]
+        terms = [(-0.5, gradient) for part in own for gradient in (part.grad_a, part.grad_b)]
+        mass, other = self._masses[:: 1 if side == 1 else -1]
+        constant = 0.0 if self._problem.balanced else self.reg * (mass - other)
+        return self._add(getattr(self._parts[0], name), terms, constant)
+
+    def _add(self, first: Array, terms: list[tuple[Any, Array]], constant: Any) -> Array:
+        backend = self._parts[0]._backend
+        total = backend.add(self._problem.batch, first, terms, constant) if terms else first
+        return export(total, self._origin)
+
+    def __repr__(self) -> str:
+        problem, converged = self._problem, self._scalars("converged").all(0)
+        if problem.batch:
+            state = f"batch={problem.batch}, converged={converged.sum()}/{converged.size}"
+        else:
+            state = f"value={self._host_value:.6g}, converged={converged}"
+        return f"Divergence({state}, size={problem.n}x{problem.m}, reg={problem.reg:.4g})"
+
+    def _state(self) -> dict[str, Any]:
+        return {"parts": self._parts, "doubt": self._doubt, "library": self._origin.library}
+
+    def _restore(self, **state: Any) -> None:
+        self._parts, self._doubt = state["parts"], state["doubt"]
+        self._origin = stored_origin(state["library"])
+
+
+def divergence(
+    cost: Any,
+    a: Any,
+    b: Any,
+    *,
+    reg: Reg,
+    unbalanced: Unbalanced = None,
+    normalize: bool = False,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Divergence:
+    """The Sinkhorn divergence between two histograms on the same bins, or each pair of a batch.
+
+    Unlike `solve`'s value it is 0 when a equals b, so it is the loss for fitting one to the other.
+    It can be negative if ``exp(-cost / reg)`` is not positive definite.
+
+    Args:
+        cost: (..., n, n).
+        a: (..., n) weights.
+        b: (..., n) weights.
+        unbalanced: None, or one rho for both sides.
+
+    The other arguments are those of `solve`.
+
+    Example:
+        >>> cost = abs(np.arange(4.0)[:, None] - np.arange(4.0))
+        >>> result = fastot.divergence(cost, [0.1, 0.2, 0.3, 0.4], [0.4, 0.2, 0.3, 0.1], reg=0.1)
+        >>> print(f"{result.value:.4f}")
+        0.8023
+    """
+    origin = common_origin(cost=cost, a=a, b=b)
+    engine = inputs.backend_for(backend, origin, reg)
+    cost = inputs.as_cost(cost, engine)
+    if cost.shape[-2] != cost.shape[-1]:
+        raise ValueError(
+            f"a divergence needs a square cost, between one set of bins; not {cost.shape}: "
+            "for two sets of points, use divergence_sample"
+        )
+    problem = inputs.make_problem("given", cost, None, a, b, reg, unbalanced, normalize, engine)
+    return _solve(problem, engine, origin, tol, max_iter, progress)
+
+
+def divergence_sample(
+    x: Any,
+    y: Any,
+    a: Any = None,
+    b: Any = None,
+    *,
+    reg: Reg,
+    metric: str = "sqeuclidean",
+    unbalanced: Unbalanced = None,
+    normalize: bool = False,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Divergence:
+    """The Sinkhorn divergence between two point clouds, or between each pair of a batch.
+
+    The arguments are those of `solve_sample`, with one rho for both sides.
+
+    Example:
+        >>> x, y = [0, 1, 2], [0.5, 2.5]
+        >>> print(f"{fastot.divergence_sample(x, y, [0.2, 0.3, 0.5], [0.6, 0.4], reg=1).value:.4f}")
+        0.1991
+    """
+    origin = common_origin(x=x, y=y, a=a, b=b)
+    engine = inputs.backend_for(backend, origin, reg)
+    x, y = inputs.as_clouds(x, y, metric, engine)
+    problem = inputs.make_problem(metric, x, y, a, b, reg, unbalanced, normalize, engine)
+    return _solve(problem, engine, origin, tol, max_iter, progress)
+
+
+def _with_itself(problem: Problem, x: Array, weights: Array | None) -> Problem:
+    """One side's own problem, once for each distinct measure of the batch."""
+    x, weights = unshared(x), None if weights is None else unshared(weights, 1)
+    if problem.y is not None and x.dtype != problem.dtype:
+        x = contiguous(x, problem.dtype)
+    batch = inputs.broadcast_batches(
+        x=x.shape[:-2], a=() if weights is None else weights.shape[:-1]
+    )
+    y, n = None if problem.y is None else x, x.shape[-2]
+    return dataclasses.replace(
+        problem, batch=batch, n=n, m=n, x=x, y=y, a=weights, b=weights, symmetric=True
+    )
+
+
+def _solve(
+    problem: Problem,
+    backend: Backend,
+    origin: Origin,
+    tol: float | None,
+    max_iter: int | None,
+    progress: bool,
+) -> Divergence:
+    inputs.check_one_penalty(problem.rho_a, problem.rho_b)
+    stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
+    if math.isnan(problem.reg):
+        problem.reg = auto_reg(problem, backend)
+    problems = [problem]
+    if (problem.reg > 0 or problem.y is None) and 0 not in problem.batch:
+        y = problem.x if problem.y is None else problem.y
+        problems += _with_itself(problem, problem.x, problem.a), _with_itself(problem, y, problem.b)
+    parts, summaries = [], []
+    for own in problems:
+        # The three values nearly cancel, so they are kept in float64.
+        solution = backend.new_solution(own, FLOAT64)
+        summaries.append(run(own, backend, stopping, None, solution, progress))
+        parts.append(Transport(own, solution, backend, backend.origin))
+    count = sum(math.prod(own.batch) for own in problems)
+    warn_of_misses(merged(summaries), count, stopping, problem.reg, stacklevel=3)
+    return Divergence(parts, stopping.accuracy if problem.y is None else math.inf, origin)
