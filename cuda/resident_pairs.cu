@@ -9,6 +9,8 @@ namespace {
 
 // A warp takes an entry at a time, with its lanes along the coordinates.
 __device__ void build_pair_costs(const PairProblem& problem, Metric metric) {
+  BlockTeam team;
+  problem.copy_points(team, metric);
   const PairSide &x = problem.x, &y = problem.y;
   double* matrix = reinterpret_cast<double*>(problem.matrix.data);
   for (Index entry = warp(); entry < x.size * y.size; entry += warps()) {

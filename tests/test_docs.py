@@ -18,11 +18,22 @@ def test_docstrings(name):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-def test_the_readme():
+def run_page(path):
     scope = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S):
+    for code in re.findall(r"```python\n(.*?)```", path.read_text(), re.S):
         exec(code, scope)
-    assert scope["result"].converged
+    return scope
+
+
+def test_the_readme():
+    assert run_page(ROOT / "README.md")["result"].converged
+
+
+@pytest.mark.parametrize(
+    "page", [p.name for p in ROOT.glob("docs/*.md") if "```python" in p.read_text()]
+)
+def test_the_manual(page):
+    assert "fastot" in run_page(ROOT / "docs" / page)
 
 
 def test_the_demo_gives_one_photograph_the_colours_of_the_other(tmp_path, capsys):

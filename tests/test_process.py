@@ -166,7 +166,8 @@ def test_pairs_take_the_memory_of_their_result(run_python):
     program = """
 rows = rng.dirichlet(np.ones(32), 1500)
 before = peak_megabytes()
-assert fastot.pairwise(rows, points=np.float32(rng.random(32)), reg=0.1, debias=True).converged.all()
+line = np.float32(rng.random(32))
+assert fastot.pairwise(rows, points=line, reg=0.1, debias=True).converged.all()
 print(peak_megabytes() - before - 17 * 1500**2 / 2**20)
 """
     assert float(run_python(PEAK + program)) < 12

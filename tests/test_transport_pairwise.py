@@ -344,3 +344,11 @@ def test_refusals_of_clouds(api, options, message):
 def test_a_result_larger_than_memory_is_refused(api):
     with pytest.raises(MemoryError, match="in parts"):
         api.pairwise(np.broadcast_to([1.0], (3_000_000, 1)), cost=[[0.0]], reg=1)
+
+
+@pytest.mark.parametrize("unit", [1e-24, 1e18])
+def test_float32_points_whose_squares_leave_float32(api, rng, unit):
+    clouds = [np.float32(cloud * 30) for cloud in ragged(rng, 3, 20)]
+    expected = api.pairwise_sample(clouds, reg=0, metric="euclidean").value
+    scaled = api.pairwise_sample([c * np.float32(unit) for c in clouds], reg=0, metric="euclidean")
+    assert_allclose(scaled.value / unit, expected, rtol=1e-6)

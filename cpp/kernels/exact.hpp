@@ -1,6 +1,7 @@
 // One exact problem from its inputs to its outputs: all that comes before and after the simplex.
 #pragma once
 
+#include "kernels/assignment.hpp"
 #include "kernels/entropic.hpp"
 #include "kernels/simplex.hpp"
 
@@ -49,8 +50,16 @@ class ExactSolver {
         (has_stranded(cost_, a_, b_) || has_stranded(cost_.swapped(), b_, a_)))
       return {Status::kInfeasible, false, 0};
 
-    count_out_supplies();
+    const bool is_assignment =
+        count_out_supplies() && job.max_iter >= n && n * m <= Assignment::kMostEntries;
     guess_prices(job, problem, simplex.tree.price);
+    if (is_assignment) {
+      auto assignment =
+          with_scratch(scratch_, [&](Arena& arena) { return Assignment(arena, n, m); });
+      const bool is_solved = assignment.solve(simplex.cost, supply_, simplex.tree, team_.monitor);
+      simplex.pivots = assignment.paths;
+      if (is_solved) return finish(job, problem, simplex, true);
+    }
     // No cycle of allowed arcs outweighs one arc of this cost.
     const double size = larger(fabs(survey.highest), fabs(survey.lowest));
     const double prohibitive = smaller(8.0 * (n + m) * (size > 0 ? size : 1), kDearest);
@@ -102,8 +111,8 @@ class ExactSolver {
   }
 
   // Weights become whole parts of about 2^61, so that ties between flows are exact. Equal weights
-  // stay equal, which makes the plan between two such sides of one size a permutation.
-  void count_out_supplies() {
+  // stay equal. Returns whether both sides have as many such, which makes the plan a permutation.
+  bool count_out_supplies() {
     const Weights* sides[] = {&b_, &a_};
     Flow* supplies[] = {supply_, supply_ + padded(b_.size)};
     const Index equal[] = {equal_count(b_), equal_count(a_)};
@@ -124,20 +133,21 @@ class ExactSolver {
     const Flow excess = sums[uneven] - sums[1 - uneven];
     *largest[uneven] -= excess;
     dust_ = larger(total_ >> 50, 2 * magnitude(excess));
+    return equal[0] > 0 && equal[0] == equal[1];
   }
 
   // The typical size of what a plan can gain by swapping two pairs. It ignores outliers, and any
   // constant in a row or a column.
   double typical_gain() const {
-    constexpr int kSamples = 15;
-    double gains[kSamples];
+    double gains[31];
+    const int samples = cost_.n * cost_.m <= 32 * 32 ? 7 : 31;
     int count = 0;
     std::uint64_t state = 1;
     const auto draw = [&](Index size) {
       state = state * 6364136223846793005u + 1442695040888963407u;
       return static_cast<Index>((state >> 32) * size >> 32);
     };
-    for (int tries = 0; tries < 64 * kSamples && count < kSamples; ++tries) {
+    for (int tries = 0; tries < 64 * samples && count < samples; ++tries) {
       const Index i = draw(cost_.n), k = draw(cost_.n), j = draw(cost_.m), l = draw(cost_.m);
       if (a_.weight[i] == 0 || a_.weight[k] == 0 || b_.weight[j] == 0 || b_.weight[l] == 0)
         continue;
@@ -161,7 +171,7 @@ class ExactSolver {
       team_.each(padded(m), [&](SimdLanes at) { at.set(g, at.read(init, m)); });
     } else if (const double gain = n * m >= 128 ? typical_gain() : 0; gain > 0) {
       if (fits_scaling(n, m)) {
-        scale_kernel<float>(team_, cost_, a_, b_, gain * 0.08, 0.03, 32, g, scratch_);
+        scale_kernel<float>(team_, cost_, a_, b_, gain * 0.08, 0.02, 24, g, scratch_);
       } else {
         Scalars scalars;
         SolveJob rough{};
@@ -217,8 +227,12 @@ class ExactSolver {
     const double unit = a_.mass / total_;
     double value = 0;
     Flow lost = 0;
-    for (Node p = 1; p < tree.count; ++p) {
+    for (Node p = 0; p < tree.count; ++p) {
       const Node node = tree.order[p], parent = tree.parent[node];
+      if (parent < 0) {
+        if (job.flows) job.flows[slot(node)] = 0, job.partners[slot(node)] = -1;
+        continue;
+      }
       const Flow flow = tree.flow[node];
       const double cost = simplex.arc_cost(node);
       // The weights' rounding leaves specks of flow, which are no part of the plan.
@@ -237,11 +251,7 @@ class ExactSolver {
     write(job.error, 0, problem, error);
     job.n_iter[problem] = simplex.pivots;
     job.converged[problem] = is_optimal;
-    if (job.flows) {
-      job.flows[slot(tree.order[0])] = 0;
-      job.partners[slot(tree.order[0])] = -1;
-      store_potentials(job, problem, simplex, slot);
-    }
+    if (job.flows) store_potentials(job, problem, simplex, slot);
     return {Status::kOk, is_optimal, error};
   }
 

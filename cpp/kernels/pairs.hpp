@@ -17,7 +17,8 @@ class PairSolver {
   PairSolver(CpuTeam& team, const PairsJob& job, Index budget)
       : team_(team), job_(job), entropic_(team, budget), exact_(team, budget) {}
 
-  void solve(Pair pair) {
+  // `next` is the pair that is likely to follow.
+  void solve(Pair pair, Pair next) {
     if (debiases(job_) && is_own_pair(job_, pair))
       return store_pair(job_, pair, own_outcome(job_.sources, pair.source));
     const Problems& common = job_.common.problems;
@@ -26,7 +27,7 @@ class PairSolver {
     PairProblem problem = with_scratch(
         memory_, [&](Arena& arena) { return PairProblem(arena, job_, n, m, n * m, builds); });
     problem.gather(team_, job_, pair);
-    if (builds) build_pair_costs(problem, common.metric);
+    if (builds) build_pair_costs(team_, problem, common.metric, Upcoming(job_, next));
     const Verdict verdict = common.reg == 0 ? exact_.solve(problem.job, 0, nullptr)
                                             : entropic_.solve(problem.job, 0, nullptr);
     tally(summary, place_of(job_, pair), verdict);
@@ -86,7 +87,7 @@ class PairQueue {
     if (job_.sources.largest * job_.targets.largest < large_) return {};
     PairSolver solver(team, job_, job_.common.memory_budget);
     for (Index number = 0; number < job_.count && solver.summary.status == Status::kOk; ++number) {
-      if (const Pair pair = pair_of(job_, number); is_large(pair)) solver.solve(pair);
+      if (const Pair pair = pair_of(job_, number); is_large(pair)) solver.solve(pair, pair);
     }
     return solver.summary;
   }
@@ -116,7 +117,8 @@ class PairQueue {
     };
     take_runs(solver, length, [&](Index first, Index end) {
       for (Index number = first; number < end; ++number) {
-        if (const Pair pair = pair_of(job_, number); !is_large(pair)) solver.solve(pair);
+        const Pair pair = pair_of(job_, number);
+        if (!is_large(pair)) solver.solve(pair, pair_of(job_, smaller(number + 1, end - 1)));
       }
     });
   }
@@ -137,7 +139,10 @@ class PairQueue {
             scaling.run(
                 first, [&](Index number) { left[count++] = number; },
                 [&] { return monitor_.poll(), true; });
-          for (Index k = 0; k < count; ++k) solver.solve(pair_of(job_, left[k]));
+          for (Index k = 0; k < count; ++k) {
+            const Pair pair = pair_of(job_, left[k]);
+            solver.solve(pair, pair);
+          }
         });
   }
 

@@ -21,6 +21,9 @@ struct PricedMatrix {
 
   double at(Index row, Index column) const { return read(matrix, row, column); }
 
+  // The bits of a column's number.
+  Index column_mask() const { return (Index{2} << (63 - __builtin_clzll(width - 1))) - 1; }
+
   // Calls f(v, j, cost + price) for vector v of each tile, at column j. The last tile may overlap.
   template <class F>
   FASTOT_INLINE void scan(Index row, const double* price, F f) const {
@@ -45,31 +48,50 @@ struct PricedMatrix {
     return min_lanes(low[0]);
   }
 
-  // The cheapest column at each of a tile's kPadding places.
-  FASTOT_INLINE void least_by_place(Index row, const double* price, Doubles* low,
-                                    Doubles* columns) const {
-    for (int v = 0; v < kVectors; ++v) low[v] = splat(kInfinity), columns[v] = Doubles{};
-    scan(row, price, [&](int v, Index j, Doubles x) {
-      columns[v] = x < low[v] ? lane_numbers() + static_cast<double>(j) : columns[v];
-      low[v] = smaller(x, low[v]);
-    });
+  // To save a second search, a number replaces the last bits of each cost that is compared.
+  template <class Number>
+  static FASTOT_INLINE Doubles mark(Doubles cost, Index mask, Number number) {
+    return Doubles((Vec<Index>(cost) & ~mask) | number);
   }
 
+  // The number in the least of such costs, or -1 if all were infinite.
+  static FASTOT_INLINE Index marked(Doubles* low, Index mask) {
+    for (int v = 1; v < kVectors; ++v) low[0] = smaller(low[v], low[0]);
+    const double least = min_lanes(low[0]);
+    Index bits;
+    __builtin_memcpy(&bits, &least, sizeof(bits));
+    return least < kInfinity ? bits & mask : -1;
+  }
+
+  // To within the rounding of a sum of m costs.
   FASTOT_INLINE PricedColumn cheapest(Index row, const double* price) const {
-    Doubles low[kVectors], columns[kVectors];
-    least_by_place(row, price, low, columns);
-    for (int v = 1; v < kVectors; ++v) {
-      columns[0] = low[v] < low[0] ? columns[v] : columns[0];
-      low[0] = smaller(low[v], low[0]);
-    }
-    const double cost = min_lanes(low[0]);
-    return {cost, static_cast<Index>(min_lanes(low[0] == cost ? columns[0] : splat(kInfinity)))};
+    const Index mask = column_mask();
+    Doubles low[kVectors];
+    for (Doubles& least : low) least = splat(kInfinity);
+    const auto lanes = __builtin_convertvector(lane_numbers(), Vec<Index>);
+    scan(row, price,
+         [&](int v, Index j, Doubles x) { low[v] = smaller(mark(x, mask, lanes + j), low[v]); });
+    const Index column = marked(low, mask);
+    return {column < 0 ? kInfinity : at(row, column) + price[column], column};
+  }
+
+  // The column whose cost and price add up to exactly `sum`.
+  FASTOT_INLINE Index column_at(Index row, const double* price, double sum) const {
+    Doubles column{};
+    scan(row, price, [&](int, Index j, Doubles x) {
+      column = x == sum ? lane_numbers() + static_cast<double>(j) : column;
+    });
+    return static_cast<Index>(max_lanes(column));
   }
 
   // Writes up to `most` cheap columns, all under `limit`, and returns how many.
   int shortlist(Index row, const double* price, double limit, int most, Index* chosen) const {
     Doubles low[kVectors], columns[kVectors];
-    least_by_place(row, price, low, columns);
+    for (int v = 0; v < kVectors; ++v) low[v] = splat(kInfinity), columns[v] = Doubles{};
+    scan(row, price, [&](int v, Index j, Doubles x) {
+      columns[v] = x < low[v] ? lane_numbers() + static_cast<double>(j) : columns[v];
+      low[v] = smaller(x, low[v]);
+    });
     double costs[kPadding], places[kPadding];
     __builtin_memcpy(costs, low, sizeof(costs));
     __builtin_memcpy(places, columns, sizeof(places));

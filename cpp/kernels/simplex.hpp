@@ -33,7 +33,7 @@ class Simplex {
     const Node first_row = tree.first_row, nodes = first_row + cost.n;
     double* price = tree.price;
     pivots = listed_ = next_row_ = 0;
-    stride_ = scattering_stride(cost.n);
+    stride_ = cost.n > 32 ? scattering_stride(cost.n) : 1 % cost.n;
     for (Node node = 0; node < nodes; ++node) first_end_[node] = -1;
     for (Node j = 0; j < first_row; ++j) price[j] = supply[j] > 0 ? price[j] : kInfinity;
     if (keeps_list_) {
@@ -47,7 +47,7 @@ class Simplex {
       while (supply[row] > 0) {
         const PricedColumn best = cost.cheapest(row - first_row, price);
         while (supply[first_open] == 0) ++first_open;
-        const Node column = best.cost < kInfinity ? best.column : first_open;
+        const Node column = best.column >= 0 ? best.column : first_open;
         const Flow flow = smaller(supply[row], supply[column]);
         supply[row] -= flow;
         supply[column] -= flow;
@@ -67,7 +67,7 @@ class Simplex {
       if (first_end_[row] < 0 || price[row] > -kInfinity) continue;
       if (row % 1024 == 0) team_.monitor.poll();
       const PricedColumn best = cost.cheapest(row - first_row, price);
-      grow(row, best.cost < kInfinity ? best.column : root);
+      grow(row, best.column >= 0 ? best.column : root);
     }
     tree.arrange();
   }
@@ -159,13 +159,14 @@ class Simplex {
 
   // Each of these returns whether it found the tree optimal before pivot `pause`.
   bool pivot_on_rows(double margin, Index pause) {
-    const Index n = cost.n, rows = smaller(n, larger<Index>(n / 32, 4));
+    const Index n = cost.n, rows = smaller(n, larger<Index>(n / 32, 6));
     const double *price = tree.price, *row_price = price + tree.first_row;
     for (Index clean = 0, row = next_row_; clean < n; clean += rows) {
-      double gain = -margin;
+      double gain = -margin, sum = 0;
       Index best = -1;
       for (Index k = 0; k < rows; ++k) {
-        const double reduced = cost.least(row, price) - row_price[row];
+        const double least = cost.least(row, price), reduced = least - row_price[row];
+        sum = reduced < gain ? least : sum;
         best = reduced < gain ? row : best;
         gain = smaller(reduced, gain);
         row += row + stride_ < n ? stride_ : stride_ - n;
@@ -173,7 +174,7 @@ class Simplex {
       next_row_ = row;
       if (best < 0) continue;
       if (pivots >= pause) return false;
-      pivot(tree.first_row + best, cost.cheapest(best, price).column, gain);
+      pivot(tree.first_row + best, cost.column_at(best, price, sum), gain);
       clean = -rows;
     }
     return true;

@@ -29,13 +29,17 @@ struct PairSide {
   FASTOT_SHARED View view() const { return {reinterpret_cast<char*>(points), false, stride, 1}; }
 
   template <class Team>
-  FASTOT_DRIVER void gather(Team& team, const Measures all, Index k, bool keeps_directions) const {
-    using Worker = typename Team::Worker;
+  FASTOT_DRIVER void gather(Team& team, const Measures all, Index k) const {
     const PairSide side = *this;
-    team.tasks(1, [=] FASTOT_LAMBDA(Worker& worker, int, Index) {
+    team.tasks(1, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index) {
       side.list(worker, measure_of(all, k));
     });
-    team.tasks(d > 0 ? size : 0, [=] FASTOT_LAMBDA(Worker& worker, int, Index i) {
+  }
+
+  template <class Team>
+  FASTOT_DRIVER void copy_points(Team& team, bool keeps_directions) const {
+    const PairSide side = *this;
+    team.tasks(size, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index i) {
       side.copy_point(worker, i, keeps_directions);
     });
   }
@@ -107,14 +111,21 @@ struct PairProblem {
     job.single = job.single && single;
   }
 
+  template <class Team>
+  FASTOT_DRIVER void copy_points(Team& team, Metric metric) const {
+    x.copy_points(team, builds && metric == Metric::kCosine);
+    y.copy_points(team, builds && metric == Metric::kCosine);
+  }
+
   // All of the problem's input but a cost matrix that is built from points.
   template <class Team>
   FASTOT_DRIVER void gather(Team& team, const PairsJob& pairs, Pair pair) {
     const Metric metric = pairs.common.problems.metric;
     job.symmetric = is_own_pair(pairs, pair);
-    x.gather(team, pairs.sources, pair.source, builds && metric == Metric::kCosine);
-    y.gather(team, pairs.targets, pair.target, builds && metric == Metric::kCosine);
-    if (metric != Metric::kGiven) return;
+    x.gather(team, pairs.sources, pair.source);
+    y.gather(team, pairs.targets, pair.target);
+    if (builds) return;
+    if (metric != Metric::kGiven) return copy_points(team, metric);
     const View from = pairs.cost, to = matrix;
     const Index *rows = x.rows, *columns = y.rows, m = y.size;
     team.tasks(x.size, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index i) {
