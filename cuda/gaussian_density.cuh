@@ -16,9 +16,9 @@ struct MixtureChunk {
   MixtureJob job;
   Index width, first, count;
   const double *centre, *means, *offsets, *log_cutoffs;
-  const double*
-      whiteners;  // Per component, blocks of 8 rows by 4 columns, in the order of the lanes.
-  const double* origins;  // -W (mean - c)
+  const double* whiteners;  // Per component, blocks of 8 rows by 4 columns, in the order of the
+                            // lanes; or the diagonal.
+  const double* origins;    // -W (mean - c)
   // Points go by fours, coordinate by coordinate. Terms have a row per component.
   double *points, *terms, *log_probs, *weights;
   Index stride;             // Of the terms.
@@ -35,7 +35,7 @@ __device__ __forceinline__ double negative_exp(double x) {
 }
 
 // kWidth is the width, whose coordinates then stay in registers, or 0 for any.
-template <int kWidth>
+template <int kWidth, bool kDiagonal = false>
 __global__ void __launch_bounds__(128, 3)
     evaluate_points(const __grid_constant__ MixtureChunk chunk) {
   const MixtureJob& job = chunk.job;
@@ -71,8 +71,17 @@ __global__ void __launch_bounds__(128, 3)
           chunk.whiteners + static_cast<Index>(component) * width * width + lane();
       const double* origin = chunk.origins + static_cast<Index>(component) * width + 2 * column;
       double squares[4] = {};
+      for (int k = 0; kDiagonal && k < width; k += 4) {
+        const Index entry = static_cast<Index>(component) * width + k + column;
+        const double w = __ldg(chunk.whiteners + entry), shift = __ldg(chunk.origins + entry);
 #pragma unroll
-      for (int out = 0; out < width; out += 8) {
+        for (int g = 0; g < 4; ++g) {
+          const double z = fma(w, points[8 * g * width + 4 * k], shift);
+          squares[g] = fma(z, z, squares[g]);
+        }
+      }
+#pragma unroll
+      for (int out = 0; out < (kDiagonal ? 0 : width); out += 8) {
         double z[4][2];
 #pragma unroll
         for (int g = 0; g < 4; ++g)

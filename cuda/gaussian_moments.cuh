@@ -13,7 +13,7 @@ namespace {
 constexpr int kTileSums = 16 * 16 + 16 + 1;
 
 struct MomentTiles {
-  Index per_component, slices;  // Only tiles on or below the diagonal are kept.
+  Index per_component, slices;  // Only tiles on or below the diagonal are kept, or only on it.
   double* sums;                 // (slices, components, tiles, kTileSums), running over the chunks.
 };
 
@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(256, 2)
   const Index begin = task / per_slice * kWarp, step = tiles.slices * kWarp,
               component = task % per_slice / tiles.per_component;
   int tile_row = 0, tile_column = static_cast<int>(task % tiles.per_component);
+  if (chunk.job.diagonal) tile_row = tile_column;
   while (tile_column > tile_row) tile_column -= ++tile_row;
   const int rows = 16 * tile_row + lane() / 4, columns = 16 * tile_column + lane() / 4;
   const bool has_lower = rows + 8 < chunk.width;
@@ -129,16 +130,17 @@ __global__ void collect_statistics(const __grid_constant__ MixtureChunk chunk,
       Index rest = entry - 1, component = rest, i = 0, j = 0, place = kTileSums - 1;
       if (rest >= components * (1 + d)) {
         rest -= components * (1 + d);
-        component = rest / (d * d);
-        i = larger(rest / d % d, rest % d);
-        j = smaller(rest / d % d, rest % d);
+        const Index row = chunk.job.diagonal ? rest % d : rest / d % d;
+        component = rest / (chunk.job.diagonal ? d : d * d);
+        i = larger(row, rest % d);
+        j = smaller(row, rest % d);
         place = i % 16 * 16 + j % 16;
       } else if (rest >= components) {
         component = (rest - components) / d;
         i = (rest - components) % d;
         place = 256 + i % 16;
       }
-      const Index tile = i / 16 * (i / 16 + 1) / 2 + j / 16;
+      const Index tile = chunk.job.diagonal ? i / 16 : i / 16 * (i / 16 + 1) / 2 + j / 16;
       parts = tiles.sums + (component * tiles.per_component + tile) * kTileSums + place;
       count = tiles.slices;
       stride = components * tiles.per_component * kTileSums;

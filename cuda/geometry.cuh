@@ -45,7 +45,7 @@ struct GridGeometry {
   bool fits_budget(bool single) const {
     return cost.n * cost.m * (single ? 4 : 8) <= job.memory_budget;
   }
-  double offset() const { return rounding_offset(cost); }
+
   int scale(const Weights&, const Weights&, double, bool, double, int, double*) { return 0; }
 
   double roughness() const {

@@ -15,7 +15,7 @@ void lay_out(const MixtureJob& job, MixtureChunk& chunk, double* host, const dou
   const Index d = job.d, width = chunk.width, components = job.components;
   double *centre = host, *means = centre + width, *origins = means + components * width;
   double *whiteners = origins + components * width,
-         *offsets = whiteners + components * width * width;
+         *offsets = whiteners + components * width * (job.diagonal ? 1 : width);
   double* log_cutoffs = offsets + components;
   // The mean nearest to zero: subtracting it costs no point more digits than the point has.
   for (Index i = 0; i < d; ++i) {
@@ -29,7 +29,11 @@ void lay_out(const MixtureJob& job, MixtureChunk& chunk, double* host, const dou
     log_cutoffs[k] = log(kNegligibleShare * job.mixing[k]);
     for (Index i = 0; i < d; ++i) {
       if (job.with_moments) means[k * width + i] = job.centres[k * d + i] - centre[i];
-      for (Index j = 0; j <= i; ++j) {
+      if (job.diagonal) {
+        whiteners[k * width + i] = job.whiteners[k * d + i];
+        origins[k * width + i] = -job.whiteners[k * d + i] * (job.means[k * d + i] - centre[i]);
+      }
+      for (Index j = 0; j <= i && !job.diagonal; ++j) {
         const double entry = job.whiteners[(k * d + i) * d + j];
         whiteners[(k * width + i / 8 * 8) * width + j / 4 * kWarp + i % 8 * 4 + j % 4] = entry;
         origins[k * width + i] -= entry * (job.means[k * d + j] - centre[j]);
@@ -51,7 +55,8 @@ void evaluate(const MixtureJob& job, const Context& context) {
   MixtureChunk chunk{};
   chunk.job = job;
   const Index components = job.components, width = chunk.width = groups(job.d, 8) * 8;
-  const auto kernel = width == 8    ? evaluate_points<8>
+  const auto kernel = job.diagonal  ? evaluate_points<0, true>
+                      : width == 8  ? evaluate_points<8>
                       : width == 16 ? evaluate_points<16>
                                     : evaluate_points<0>;
   const Index most_blocks = resident_blocks(context, kernel, 128, kTeamSharedBytes),
@@ -64,14 +69,15 @@ void evaluate(const MixtureJob& job, const Context& context) {
   const Index blocks = smaller(groups(chunk.stride, 128), most_blocks);
 
   const Index side = groups(width, 16);
-  MomentTiles tiles{side * (side + 1) / 2, 0, nullptr};
+  MomentTiles tiles{job.diagonal ? side : side * (side + 1) / 2, 0, nullptr};
   const Index per_slice = components * tiles.per_component;
   if (job.with_moments) {
     const Index resident_warps = resident_blocks(context, add_moments, 256, 0) * (256 / kWarp);
     tiles.slices = smaller(larger<Index>(resident_warps / per_slice, 1), chunk.stride / kWarp);
   }
 
-  std::vector<double> parameters(width + components * (2 + 2 * width + width * width));
+  std::vector<double> parameters(width +
+                                 components * (2 + 2 * width + width * (job.diagonal ? 1 : width)));
   const Index running = blocks + tiles.slices * per_slice * kTileSums;
   Memory memory(context);
   double* statistics;

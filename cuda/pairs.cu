@@ -142,7 +142,12 @@ Summary solve_pairs(const PairsJob& given, const Context& context) {
   GridTeam team = team_for(context, job.targets.width, job.common.problems.d);
   Memory costs(context), kernel(context);
   share_costs(team, job, costs);
-  if (const KernelTables tables = share_kernel(team, job, kernel); tables.exist()) {
+  // A thread does whole products, so long ones pay only for enough pairs to fill the device.
+  const Index entries = job.sources.width * job.targets.width;
+  const bool fills =
+      entries <= 128 * 128 || job.count >= 2 * kWarp * context.hardware.multiprocessors;
+  if (const KernelTables tables = fills ? share_kernel(team, job, kernel) : KernelTables{};
+      tables.exist()) {
     job.sources.order = job.targets.order = nullptr;
     return tables.by_row.single ? solve_by_scaling<float>(job, tables, context)
                                 : solve_by_scaling<double>(job, tables, context);

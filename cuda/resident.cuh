@@ -70,7 +70,7 @@ struct GroupGeometry {
   __device__ bool skips_tiles() const { return false; }
   __device__ bool skips_empty_rows() const { return cost.given() && group.size == 1; }
   __device__ double roughness() const { return rounding_growth(cost) + 0.5; }
-  __device__ double offset() const { return rounding_offset(cost); }
+
   __device__ int scale(const Weights&, const Weights&, double, bool, double, int, double*) {
     return 0;
   }

@@ -8,7 +8,8 @@ import fastot
 from fastot import GaussianMixture
 from fastot.arrays import HOST
 from fastot.backends import choose_backend
-from fastot.mixture.pair_objective import PairObjective, Penalty, stack_statistics
+from fastot.mixture.pair_adam import PairObjective
+from fastot.mixture.pair_penalty import Penalty, stack_statistics
 from fastot.mixture.points import Points
 from oracle import finite_differences
 
@@ -145,7 +146,7 @@ def test_auto_settings_and_a_missing_cluster(rng):
 
 
 def test_a_fit_that_cannot_get_there_says_so(clouds):
-    with pytest.warns(fastot.ConvergenceWarning, match="scale the points"):
+    with pytest.warns(fastot.ConvergenceWarning, match="method=.auto."):
         fit = fastot.fit_gmm_pair(
             *(1e5 * x for x in clouds), 1, reg="auto", method="adam", max_iter=30, m_steps=5
         )
@@ -163,7 +164,6 @@ def test_a_fit_that_cannot_get_there_says_so(clouds):
         ({"learning_rate": 0}, ValueError, "learning_rate"),
         ({"learning_rate": 1e4}, ValueError, "diverged"),
         ({"method": "sgd"}, ValueError, "method must be"),
-        ({"method": "auto"}, NotImplementedError, "method='adam'"),
     ],
 )
 def test_refusals(clouds, starts, change, error, message):

@@ -221,3 +221,27 @@ def test_arrays_on_cuda_come_back_there(cupy):
     result = fastot.solve(cupy.asarray(LINE), cupy.asarray([0.5, 0.5, 0, 0]), reg=0)
     assert isinstance(result.plan, cupy.ndarray) and result.value.get() == 1
     assert_allclose(result.apply(cupy.asarray(np.ones(4))).get(), [0.5, 0.5, 0, 0])
+
+
+def test_a_tiny_weight_keeps_its_digits_and_its_potential(api):
+    result = api.solve([[0, 1, 2], [1, 0, 1]], [1, 1e-16], [1, 0, 0], reg=0)
+    assert result.value == pytest.approx(1e-16, rel=1e-12, abs=0)
+    assert_allclose(result.grad_a, [-0.5, 0.5])
+
+
+def test_costs_over_many_decades(rng):
+    cost = 10 ** rng.uniform(-12, 12, (1250, 1250))
+    best = cost[linear_sum_assignment(cost)].mean()
+    assert fastot.solve(cost, reg=0).value == pytest.approx(best, rel=1e-11, abs=0)
+
+
+def test_a_process_that_flushes_denormals(rng):
+    torch = pytest.importorskip("torch")
+    a, b = rng.dirichlet(np.ones(4), 2)
+    torch.set_flush_denormal(True)
+    try:
+        results = fastot.solve(LINE, a, b, reg=0), fastot.solve(LINE[::-1], reg=0)
+    finally:
+        torch.set_flush_denormal(False)
+    certify(results[0], LINE, a, b)
+    assert results[1].value == 0

@@ -352,3 +352,13 @@ def test_float32_points_whose_squares_leave_float32(api, rng, unit):
     expected = api.pairwise_sample(clouds, reg=0, metric="euclidean").value
     scaled = api.pairwise_sample([c * np.float32(unit) for c in clouds], reg=0, metric="euclidean")
     assert_allclose(scaled.value / unit, expected, rtol=1e-6)
+
+
+def test_a_diagonal_that_is_zero_but_for_rounding(api, rng):
+    cost = costs(*[rng.normal(size=(6, 3))] * 2) + 1e-16
+    assert not api.pairwise(histograms(rng, 3, 6), cost=cost, reg=0).value.diagonal().any()
+
+
+def test_sparse_rows_with_no_entry_at_all(api):
+    with pytest.raises(ValueError, match=r"sources\[0\] has no mass"):
+        api.pairwise(sparse.csr_array((1, 3)), np.eye(3), cost=np.eye(3), reg=1)

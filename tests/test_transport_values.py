@@ -301,3 +301,15 @@ def test_forbidden_pairs_keep_their_entropy_at_a_huge_reg(api, dtype, cost, reg,
     result = api.solve(np.where(SWAP, np.inf, cost).astype(dtype), reg=reg, unbalanced=unbalanced)
     assert result.value == approx(cost + reg * np.log(2), rel=1e-5)
     assert_allclose(result.plan, np.eye(2) / 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 50])
+@pytest.mark.parametrize("spread", [0, 1e-10, 1e-4])
+def test_cosine_clouds_in_nearly_one_direction_converge(api, rng, dtype, d, spread):
+    x = dtype(
+        rng.uniform(1, 9, (8, 6, 1))
+        * (rng.normal(size=(8, 1, d)) + spread * rng.normal(size=(8, 6, d)))
+    )
+    for reg in (1, "auto"):
+        result = api.solve_sample(x, x[:, ::-1], reg=reg, metric="cosine")
+        assert result.converged.all() and np.abs(result.value).max() < 1e-6

@@ -28,6 +28,7 @@ void bind_mixture(py::module_& module) {
                job.mixing = mixing.data();
                job.means = means.data();
                job.whiteners = whiteners.data();
+               job.diagonal = whiteners.ndim() == 2;
                job.offsets = offsets.data();
                job.terms = output_from<Device>(terms, job.components);
                job.responsibilities = output_from<Device>(responsibilities, job.components);

@@ -102,6 +102,7 @@ void bind_pairs(py::module_& module) {
                job.work = pairs.attr("work").cast<double>();
                job.cost = view_from<Device>(pairs.attr("cost"), 2);
                job.never_negative = job.cost.data == nullptr;
+               job.rests_at_zero = pairs.attr("rests_at_zero").cast<bool>();
                job.out = distances_from<Device>(out);
                SolveJob& common = job.common;
                common.tol = tol;

@@ -22,6 +22,7 @@ class ExactSolver {
 
   // `survey` is from an earlier inspection, or null.
   Verdict solve(const SolveJob& job, Index problem, const Survey* earlier) {
+    const KeepDenormals keep;  // A cost of 0 that is marked with its column is one.
     Survey survey = earlier ? *earlier : inspect(job, problem);
     if (earlier) load(job, problem);
     if (survey.status != Status::kOk) return {survey.status, false, 0};
@@ -189,6 +190,12 @@ class ExactSolver {
     });
   }
 
+  // The weights' rounding leaves specks of flow, which are no part of the plan.
+  bool is_dust(const SpanningTree& tree, Node node) const {
+    const Flow flow = tree.flow[node];
+    return flow <= dust_ && flow <= smaller(supply_[node], supply_[tree.parent[node]]) >> 10;
+  }
+
   // An arc without flow passes its cost on to the prices, and a cost of 1e30 would leave them no
   // digits. So such arcs are made cheaper. That changes nothing so long as they stay empty.
   bool optimise(Simplex& simplex, double prohibitive, double lowest, Index limit) const {
@@ -199,7 +206,7 @@ class ExactSolver {
       for (Node p = 1; p < tree.count; ++p) {
         const Node node = tree.order[p];
         scale = larger(scale, fabs(tree.price[node]));
-        if (tree.flow[node] <= dust_) continue;
+        if (is_dust(tree, node)) continue;
         const double cost = simplex.arc_cost(node);
         uses_cheapened |= cost > simplex.ceiling;
         size = larger(size, cost);
@@ -235,13 +242,15 @@ class ExactSolver {
       }
       const Flow flow = tree.flow[node];
       const double cost = simplex.arc_cost(node);
-      // The weights' rounding leaves specks of flow, which are no part of the plan.
-      const bool is_dust = flow <= dust_ && flow <= smaller(supply_[node], supply_[parent]) >> 10;
-      const bool is_lost = is_dust || cost == kInfinity;
+      // A leaf carries its own weight, with digits that its supply may lack.
+      const double mass = tree.size[node] > 1 || flow == 0
+                              ? flow * unit
+                              : a_.mass * (tree.is_row(node) ? a_ : b_).weight[number(node)];
+      const bool is_lost = is_dust(tree, node) || cost == kInfinity;
       if (!is_lost && cost > kDearest && is_optimal) return {Status::kBadInput, false, 0};
-      is_lost ? void(lost += flow) : void(value += flow * unit * cost);
+      is_lost ? void(lost += flow) : void(value += mass * cost);
       if (!job.flows) continue;
-      job.flows[slot(node)] = is_lost ? 0 : flow * unit;
+      job.flows[slot(node)] = is_lost ? 0 : mass;
       job.partners[slot(node)] = cost < kInfinity ? number(parent) : -1;
     }
     const double error = 2.0 * lost / total_;

@@ -35,6 +35,14 @@ FASTOT_INLINE void add_whitened_squares(const double* whitener, Index d, Index f
   }
 }
 
+FASTOT_INLINE void store_terms(double offset, const Doubles* squares, double* terms) {
+  for (int v = 0; v < kPointVectors; ++v) {
+    // An overflow leaves the point far, not undefined.
+    const Doubles distance = squares[v] < 1e308 ? squares[v] : splat(1e308);
+    store(terms + v * kLanes<double>, offset - 0.5 * distance);
+  }
+}
+
 // `points` is (d, kPointGroup). Writes kPointGroup terms of one component.
 FASTOT_INLINE void component_terms(const MixtureJob& job, Index component, const double* points,
                                    double* centred, double* terms) {
@@ -51,11 +59,26 @@ FASTOT_INLINE void component_terms(const MixtureJob& job, Index component, const
   for (; row + 4 <= d; row += 4) add_whitened_squares<4>(whitener, d, row, centred, squares);
   if (d & 2) add_whitened_squares<2>(whitener, d, row, centred, squares);
   if (d & 1) add_whitened_squares<1>(whitener, d, d - 1, centred, squares);
-  for (int v = 0; v < kPointVectors; ++v) {
-    // An overflow leaves the point far, not undefined.
-    const Doubles distance = squares[v] < 1e308 ? squares[v] : splat(1e308);
-    store(terms + v * kLanes<double>, job.offsets[component] - 0.5 * distance);
+  store_terms(job.offsets[component], squares, terms);
+}
+
+// The same for C diagonal components from `first` on, whose terms lie `stride` apart.
+template <int C>
+FASTOT_INLINE void diagonal_terms(const MixtureJob& job, Index first, const double* points,
+                                  double* terms, Index stride) {
+  const Index d = job.d;
+  const double *means = job.means + first * d, *whiteners = job.whiteners + first * d;
+  Doubles squares[C][kPointVectors] = {};
+  for (Index k = 0; k < d; ++k) {
+    for (int v = 0; v < kPointVectors; ++v) {
+      const Doubles x = load(points + k * kPointGroup + v * kLanes<double>);
+      for (int c = 0; c < C; ++c) {
+        const Doubles z = (x - means[c * d + k]) * whiteners[c * d + k];
+        squares[c][v] += z * z;
+      }
+    }
   }
+  for (int c = 0; c < C; ++c) store_terms(job.offsets[first + c], squares[c], terms + c * stride);
 }
 
 // Turns one vector of points' terms into responsibilities, and returns their log-densities.

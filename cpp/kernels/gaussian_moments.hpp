@@ -24,6 +24,32 @@ struct Moments {
     }
   }
 
+  // `sums` holds the diagonal's second moments, then the first moments.
+  void add_diagonal(const double* points, const double* mean, const double* mass, const int* chosen,
+                    Index count, double* sums) const {
+    const auto add_columns = [&](Index k, auto wide) __attribute__((always_inline)) {
+      constexpr int kWide = sizeof(wide);
+      Doubles first[kWide] = {}, second[kWide] = {};
+      for (Index p = 0; p < count; ++p) {
+        for (int v = 0; v < kWide; ++v) {
+          const Index column = k + v * kLanes<double>;
+          const Doubles x = load(points + chosen[p] * width + column) - load(mean + column);
+          const Doubles scaled = mass[chosen[p]] * x;
+          first[v] += scaled;
+          second[v] += scaled * x;
+        }
+      }
+      for (int v = 0; v < kWide; ++v) {
+        double* to = sums + k + v * kLanes<double>;
+        store(to, load(to) + second[v]);
+        store(to + width, load(to + width) + first[v]);
+      }
+    };
+    Index k = 0;
+    for (; k + 4 * kLanes<double> <= width; k += 4 * kLanes<double>) add_columns(k, std::int32_t{});
+    for (; k < width; k += kLanes<double>) add_columns(k, char{});
+  }
+
   // `sums` holds d rows of second moments, of which the lower triangle is kept, then the first
   // moments. Only the `count` chosen points are read.
   void add(const double* points, const double* mean, const double* mass, const int* chosen,

@@ -50,7 +50,6 @@ class CpuGeometry {
   bool skips_tiles() const { return ordered; }
   bool skips_empty_rows() const { return true; }
   double roughness() const { return rounding_growth(cost_); }
-  double offset() const { return rounding_offset(cost_); }
 
   Survey survey(const Weights& a, const Weights& b) {
     if (!cost_.given()) return survey_clouds(team_, cost_, a, b);

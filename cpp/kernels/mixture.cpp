@@ -13,13 +13,14 @@ constexpr Index kBlock = 128;
 // One thread's share of a pass over the points.
 struct MixturePart {
   const MixtureJob& job;
+  Index rows;  // Of a component's second moments.
   Moments moments;
   double *by_lane, *by_row, *centred, *terms, *weights, *padded_centres;
   int* chosen;
   double *sums, *masses;  // Per component: the moments as Moments keeps them, and a vector of mass.
   Doubles log_likelihood{};
 
-  MixturePart(const MixtureJob& job, Arena& arena) : job(job) {
+  MixturePart(const MixtureJob& job, Arena& arena) : job(job), rows(job.diagonal ? 1 : job.d) {
     const Index d = job.d, width = groups(d, kLanes<double>) * kLanes<double>;
     const Index kept = job.with_moments ? job.components : 0;
     moments = {d, width, arena.take(kBlock * width), arena.take(kBlock * width)};
@@ -30,7 +31,7 @@ struct MixturePart {
     weights = arena.take(kBlock);
     padded_centres = arena.take(kept * width);
     chosen = arena.take<int>(kBlock + 1);
-    sums = arena.take(kept * (d + 1) * width);
+    sums = arena.take(kept * (rows + 1) * width);
     masses = arena.take(kept * kLanes<double>);
   }
 
@@ -67,12 +68,26 @@ struct MixturePart {
     }
   }
 
-  void evaluate_block(Index first, Index count) {
+  void write_terms() {
     for (Index k = 0; k < job.components; ++k) {
       for (Index p = 0; p < kBlock; p += kPointGroup) {
         component_terms(job, k, by_lane + p * job.d, centred, terms + k * kBlock + p);
       }
     }
+  }
+
+  void write_diagonal_terms() {
+    for (Index p = 0; p < kBlock; p += kPointGroup) {
+      Index k = 0;
+      for (; k + 3 <= job.components; k += 3)
+        diagonal_terms<3>(job, k, by_lane + p * job.d, terms + k * kBlock + p, kBlock);
+      for (; k < job.components; ++k)
+        diagonal_terms<1>(job, k, by_lane + p * job.d, terms + k * kBlock + p, kBlock);
+    }
+  }
+
+  void evaluate_block(Index first, Index count) {
+    job.diagonal ? write_diagonal_terms() : write_terms();
     write_table(job.terms, first, count);
     for (Index p = 0; p < count && job.labels; ++p) {
       Index best = 0;
@@ -112,8 +127,10 @@ struct MixturePart {
       count += mass[p] > 0;
     }
     if (count == 0) return;
-    moments.add(by_row, padded_centres + k * moments.width, mass, chosen, count,
-                sums + k * (job.d + 1) * moments.width);
+    const double* centre = padded_centres + k * moments.width;
+    double* own = sums + k * (rows + 1) * moments.width;
+    job.diagonal ? moments.add_diagonal(by_row, centre, mass, chosen, count, own)
+                 : moments.add(by_row, centre, mass, chosen, count, own);
   }
 
   void add_to(double* statistics) const {
@@ -121,11 +138,12 @@ struct MixturePart {
     statistics[0] += sum_lanes(log_likelihood);
     double *mass = statistics + 1, *first = mass + components, *second = first + components * d;
     for (Index k = 0; k < components && job.with_moments; ++k) {
-      const double* own = sums + k * (d + 1) * width;
+      const double* own = sums + k * (rows + 1) * width;
       mass[k] += sum_lanes(load(masses + k * kLanes<double>));
       for (Index i = 0; i < d; ++i) {
-        first[k * d + i] += own[d * width + i];
-        for (Index j = 0; j < d; ++j) {
+        first[k * d + i] += own[rows * width + i];
+        if (job.diagonal) second[k * d + i] += own[i];
+        for (Index j = 0; j < d && !job.diagonal; ++j) {
           second[(k * d + i) * d + j] += own[larger(i, j) * width + smaller(i, j)];
         }
       }
@@ -135,7 +153,8 @@ struct MixturePart {
 
 void evaluate(const MixtureJob& job, Monitor& monitor) {
   const Index blocks = groups(job.n, kBlock);
-  const double work = static_cast<double>(job.n) * job.components * (8 + job.d * job.d / 4);
+  const double work =
+      static_cast<double>(job.n) * job.components * (8 + job.d * (job.diagonal ? 1 : job.d) / 4);
   const int threads = static_cast<int>(smaller<Index>(threads_for(work), blocks));
   Arena measure{nullptr, 0};
   MixturePart{job, measure};

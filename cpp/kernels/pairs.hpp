@@ -22,6 +22,8 @@ class PairSolver {
     if (debiases(job_) && is_own_pair(job_, pair))
       return store_pair(job_, pair, own_outcome(job_.sources, pair.source));
     const Problems& common = job_.common.problems;
+    if (common.reg == 0 && job_.rests_at_zero && is_own_pair(job_, pair))
+      return store_pair(job_, pair, {0, 0, 0, 0, true});
     const Index n = job_.sources.sizes[pair.source], m = job_.targets.sizes[pair.target];
     const bool builds = common.d > kMostFusedDimensions && n * m <= 128 * 128;
     PairProblem problem = with_scratch(
@@ -58,9 +60,11 @@ class PairQueue {
 
   Summary run() {
     const int threads = threads_for(8 * (job_.work + 1024.0 * job_.count));
-    // A pair that is much of the whole work gets all of the threads.
-    large_ =
-        tables_.exist() || threads == 1 ? kInfinity : larger(0x1p18, job_.work / (2 * threads));
+    // A pair that is much of the whole work gets all of the threads. The simplex could not use
+    // them, so there only one whose matrix would take much memory does.
+    const double share =
+        job_.common.problems.reg > 0 ? larger(0x1p18, job_.work / (2 * threads)) : 0x1p24;
+    large_ = tables_.exist() || threads == 1 ? kInfinity : share;
     CpuTeam whole{monitor_, threads, false};
     Summary summary = solve_large(whole);
     if (summary.status != Status::kOk) return summary;

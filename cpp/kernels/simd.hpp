@@ -233,5 +233,30 @@ class FlushDenormals {
 #endif
 };
 
+// While this lives, its thread keeps denormals, even if the process has asked not to.
+class KeepDenormals {
+ public:
+  KeepDenormals() : saved_(mode()) { set_mode(saved_ & ~kFlushing); }
+  ~KeepDenormals() { set_mode(saved_); }
+
+ private:
+#ifdef __x86_64__
+  static constexpr std::uint64_t kFlushing = 0x8040;
+  static std::uint64_t mode() { return _mm_getcsr(); }
+  static void set_mode(std::uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+#else
+  static constexpr std::uint64_t kFlushing = 1 << 24;
+  static std::uint64_t mode() {
+    std::uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(std::uint64_t bits) {
+    asm volatile("msr fpcr, %0" : : "r"(bits) : "memory");
+  }
+#endif
+  std::uint64_t saved_;
+};
+
 }  // namespace
 }  // namespace fastot

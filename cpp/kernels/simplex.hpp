@@ -80,8 +80,9 @@ class Simplex {
       const double margin = 0x1p-46 * scale * (1 + pivots / (16 * period));
       const Index pause = smaller(pivots + period, limit);
       largest_gain_ = 0;
-      const bool is_done =
-          keeps_list_ ? pivot_on_list(margin, pause) : pivot_on_rows(margin, pause);
+      // A list misleads when the first prices were far off, which shows in the number of pivots.
+      const bool is_near = keeps_list_ && pivots < 16 * period;
+      const bool is_done = is_near ? pivot_on_list(margin, pause) : pivot_on_rows(margin, pause);
       const double coarsest = larger(scale, largest_gain_);
       scale = reprice();
       // Prices that have shrunk can show gains that their rounding hid.
@@ -159,7 +160,7 @@ class Simplex {
 
   // Each of these returns whether it found the tree optimal before pivot `pause`.
   bool pivot_on_rows(double margin, Index pause) {
-    const Index n = cost.n, rows = smaller(n, larger<Index>(n / 32, 6));
+    const Index n = cost.n, rows = smaller<Index>(n, keeps_list_ ? 2 : larger<Index>(n / 32, 6));
     const double *price = tree.price, *row_price = price + tree.first_row;
     for (Index clean = 0, row = next_row_; clean < n; clean += rows) {
       double gain = -margin, sum = 0;

@@ -191,9 +191,9 @@ FASTOT_SHARED double rounding_growth(const ExactCost& cost) {
          (cost.given() ? 0 : 1 + (smaller(cost.d, kCoordinateRun) + cost.d / kCoordinateRun) / 4.0);
 }
 
-// Cosine costs also carry the rounding of the scaled points, however small they are.
-FASTOT_SHARED double rounding_offset(const ExactCost& cost) {
-  return cost.metric == Metric::kCosine ? 0.25 : 0;
+// Cosine costs also carry the rounding of the scaled points, times the distance between them.
+FASTOT_SHARED double rounding_offset(const ExactCost& cost, double highest) {
+  return cost.metric == Metric::kCosine ? smaller(sqrt(highest), 0.25) : 0;
 }
 
 FASTOT_SHARED Survey merged(const Survey& p, const Survey& q) {

@@ -14,7 +14,8 @@ struct MixtureJob {
   View x, sample_weight;  // Null weights are all 1.
   // The term of component k is offsets[k] - |whiteners[k] (x - means[k])|^2 / 2.
   const double* means;      // (components, d)
-  const double* whiteners;  // (components, d, d), lower triangular.
+  const double* whiteners;  // (components, d, d), lower triangular; or (components, d).
+  bool diagonal;            // Then only the diagonals of the second moments are kept too.
   const double* offsets;
   const double* mixing;  // The weights of the components, which the offsets include.
 
@@ -31,7 +32,8 @@ struct MixtureJob {
 namespace {
 
 FASTOT_SHARED Index statistics_size(const MixtureJob& job) {
-  return 1 + (job.with_moments ? job.components * (1 + job.d + job.d * job.d) : 0);
+  return 1 +
+         (job.with_moments ? job.components * (1 + job.d + job.d * (job.diagonal ? 1 : job.d)) : 0);
 }
 
 }  // namespace

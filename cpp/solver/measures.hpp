@@ -42,7 +42,7 @@ FASTOT_WORKER void weigh_measure(Worker& worker, const WeighJob& job, Index k) {
       total[2] += weight < 0 ? at.all(1) : V{};
     });
   }
-  bool is_good = sums[0] > 0 && sums[0] < kInfinity && sums[2] == 0;
+  bool is_good = measure.size > 0 && sums[0] > 0 && sums[0] < kInfinity && sums[2] == 0;
   const auto length = [&](View vector, Index size) {
     return worker.template sum<1>(
         size, [&](At at, V* total) { total[0] += magnitude(at.read(vector, size)); })[0];

@@ -58,7 +58,8 @@ struct PairsJob {
   double work;  // The sum of their sizes' products.
   View cost;    // Between the bins, with Metric::kGiven.
   bool never_negative;
-  SolveJob common;  // The options of every pair: all but its arrays and sizes.
+  bool rests_at_zero;  // A measure costs nothing to leave where it is, and no plan costs less.
+  SolveJob common;     // The options of every pair: all but its arrays and sizes.
   Distances out;
 };
 

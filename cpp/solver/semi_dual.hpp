@@ -47,6 +47,7 @@ struct SemiDual {
   ExactCost cost;
   double reg;
   bool precise;
+  double offset = 0;  // What the costs carry of their points' rounding, as a cost.
   double *bias, *row_bias, *chosen, *exact;
 
   FASTOT_LAYOUT SemiDual(Team& team, Geometry& geometry, Arena& arena, const Problems& problems)
@@ -170,7 +171,7 @@ struct SemiDual {
     point.settled = sums[4] == 0;
     // The last part is for the sums themselves, which run over up to 256 terms that may round
     // alike.
-    point.noise = rounding * (sums[1] + geometry.offset()) / reg + 48 * last_place;
+    point.noise = rounding * (sums[1] + offset) / reg + 48 * last_place;
     // Unequal masses put a constant into both potentials, which float64 has to carry.
     if (a.mass != b.mass) point.noise += 0x1p-51 * fabs(log(b.mass / a.mass)) / ((ka + kb) * reg);
     if (sums[2] > 0 && !precise) {

@@ -46,8 +46,10 @@ struct Solver : Sinkhorn<Team, Geometry> {
     // Far above the costs, more reg changes the potentials less than it would drown them in
     // rounding. Not so with forbidden pairs, which make them grow with reg.
     const double size = fabs(survey.mean) + survey.mean - survey.lowest;
+    dual.offset = rounding_offset(dual.cost, survey.highest);
     const double largest =
-        survey.has_forbidden ? kInfinity : larger(survey.highest, -survey.lowest);
+        survey.has_forbidden ? kInfinity
+                             : larger(larger(survey.highest, -survey.lowest), 1e-15 * dual.offset);
     dual.reg = this->final_reg =
         largest > 0 ? smaller(job.problems.reg, 1e9 * largest) : job.problems.reg;
     dual.precise = !starts_in_float32() || drowns_value(0x1p-23, dual.reg, size, job.accuracy);

@@ -2,7 +2,7 @@
 
 from fastot.config import __version__, show_config
 from fastot.errors import ConvergenceWarning
-from fastot.mixture.em import GmmFit, fit_gmm
+from fastot.mixture.fit import GmmFit, fit_gmm
 from fastot.mixture.gaussians import gaussian_map, gaussian_w2_squared
 from fastot.mixture.model import GaussianMixture
 from fastot.mixture.pair import PairFit, fit_gmm_pair

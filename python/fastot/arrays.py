@@ -81,9 +81,19 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "ndim") and getattr(getattr(value, "dtype", None), "kind", "f") != "O"
 
 
+def is_sparse(value: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
+
+
 def is_half(value: Any) -> bool:
     dtype = getattr(value, "dtype", FLOAT64)
     return getattr(dtype, "itemsize", 0) == 2 and "float" in str(dtype)
+
+
+def is_plain(array: Array) -> bool:
+    """Whether the kernels can read this array's numbers as they are."""
+    return array.dtype in (FLOAT64, FLOAT32) and (not on_host(array) or array.flags.aligned)
 
 
 def as_floats(name: str, value: Any) -> Array:
@@ -119,6 +129,8 @@ def _unwrap(name: str, value: Any) -> Array:
         return value.numpy(force=True) if gpu is None else Gpu(gpu, library).adopt(value)
     if gpu is not None:
         return Gpu(gpu).adopt(value.astype(FLOAT32) if is_half(value) else value)
+    if is_sparse(value):
+        raise TypeError(f"{name} is a sparse matrix: pass {name}.toarray()")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries: fill them, or give those points zero weight")
     try:

@@ -22,27 +22,34 @@ def first_index(mask: Array) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(int(np.argmax(mask)), mask.shape))
 
 
-def refuse_entries(name: str, values: Array, bad: Array, remedy: str, where: str = "") -> None:
-    """Raise if any entry is `bad`, naming the first."""
+def refuse_entries(
+    name: str, values: Array, bad: Array, remedy: str, where: str = "", first: int = 0
+) -> None:
+    """Raise if any entry is `bad`, naming the first. `values` may be the rows from `first` on."""
     if bad.any():
         index = first_index(bad)
         value = "NaN" if np.isnan(values[index]) else f"{values[index]:g}"
-        raise ValueError(f"{place(name, index)} is {value}{where}: {remedy}")
+        whole_index = (*(first + row for row in index[:1]), *index[1:])
+        raise ValueError(f"{place(name, whole_index)} is {value}{where}: {remedy}")
 
 
-def check_finite(name: str, values: Array, where: str = "") -> None:
+def check_finite(name: str, values: Array, where: str = "", first: int = 0) -> None:
     remedy = "all entries must be finite; drop or replace the others"
-    refuse_entries(name, values, ~np.isfinite(values), remedy, where)
+    refuse_entries(name, values, ~np.isfinite(values), remedy, where, first)
+
+
+def check_signs(name: str, weights: Array, where: str = "", first: int = 0) -> float:
+    """Return the sum of weights that are finite and not negative."""
+    check_finite(name, weights, where, first)
+    remedy = "weights cannot be negative; clip or shift them"
+    refuse_entries(name, weights, weights < 0, remedy, where, first)
+    with np.errstate(over="ignore"):
+        return float(weights.sum(dtype=np.float64))
 
 
 def check_weights(name: str, weights: Array, where: str = "") -> float:
     """Return the mass of one vector of weights."""
-    check_finite(name, weights, where)
-    refuse_entries(
-        name, weights, weights < 0, "weights cannot be negative; clip or shift them", where
-    )
-    with np.errstate(over="ignore"):
-        mass = float(weights.sum(dtype=np.float64))
+    mass = check_signs(name, weights, where)
     if mass == 0:
         raise ValueError(f"{name} has no mass{where}: give at least one point a positive weight")
     if mass == math.inf:

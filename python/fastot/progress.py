@@ -1,6 +1,7 @@
 """The bar behind `progress=True`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 Progress = Callable[[int], object]
@@ -21,3 +22,11 @@ def progress_bar(wanted: bool, total: int | None, unit: str) -> Iterator[Progres
 def after(earlier: int, show: Progress | None) -> Progress | None:
     """For a part of the work that follows `earlier` units."""
     return None if show is None else lambda done: show(earlier + done)
+
+
+@contextlib.contextmanager
+def step_counter(wanted: bool) -> Iterator[Callable[[], object]]:
+    """A function to call after each step, when their number is not known."""
+    with progress_bar(wanted, None, "step") as show:
+        steps = itertools.count(1)
+        yield lambda: show and show(next(steps))

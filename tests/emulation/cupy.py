@@ -33,7 +33,7 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._host.ctypes.data)
+        return SimpleNamespace(ptr=self._host.ctypes.data if self.size else 0)
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)

@@ -119,7 +119,11 @@ class PlanRequest(NamedTuple):
 
 
 class Components(NamedTuple):
-    """Component k's term at x is offsets[k] - |whiteners[k] (x - means[k])|² / 2."""
+    """Component k's term at x is offsets[k] - |whiteners[k] (x - means[k])|² / 2.
+
+    The whiteners are (K, d, d) and lower triangular, or (K, d) and diagonal. The second moments
+    that a pass returns have the same shape.
+    """
 
     weights: Array
     means: Array

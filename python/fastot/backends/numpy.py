@@ -143,7 +143,9 @@ class NumpyBackend(Backend):
         centres: Array | None,
     ) -> Array:
         centred = x - components.means[:, None]
-        terms = components.offsets - 0.5 * ((centred @ components.whiteners.mT) ** 2).sum(-1).T
+        whiteners, diagonal = components.whiteners, components.whiteners.ndim == 2
+        whitened = centred * whiteners[:, None] if diagonal else centred @ whiteners.mT
+        terms = components.offsets - 0.5 * (whitened**2).sum(-1).T
         log_prob = log_sum_exp(terms, 1)
         responsibilities = np.exp(terms - log_prob[:, None])
         for array, result in zip(
@@ -157,7 +159,8 @@ class NumpyBackend(Backend):
         if centres is not None:
             mass, centred = responsibilities[live].T * weights[live], x[live] - centres[:, None]
             weighted = mass[:, :, None] * centred
-            sums += [mass.sum(1), weighted.sum(1), weighted.mT @ centred]
+            second = (weighted * centred).sum(1) if diagonal else weighted.mT @ centred
+            sums += [mass.sum(1), weighted.sum(1), second]
         return np.concatenate([np.ravel(part) for part in sums])
 
 

@@ -95,6 +95,8 @@ def solve_pairs(
             backend.read_plan(problem, request)
         errors += [] if converged else [float(error)]
         found = PairResults(value, linear, error, n_iter, converged)
+        if pairs.reg == 0 and pairs.rests_at_zero and pairs.same and source == target:
+            found = found._replace(value=0, value_linear=0)
         if pairs.sources.own is not None:
             found = _debias(pairs, source, target, found, stopping.accuracy)
         for array, entry in zip(out, found, strict=True):

@@ -75,6 +75,7 @@ class Pairs:
     rho_a: float
     rho_b: float
     normalize: bool
+    rests_at_zero: bool = True  # The cost is 0 on its diagonal and nowhere less, but for rounding.
 
     @property
     def same(self) -> bool:

@@ -21,10 +21,10 @@ from fastot.arrays import (
 )
 from fastot.backends import choose_backend
 from fastot.backends.interface import Components, PointOutputs
-from fastot.errors import as_count, check_finite, check_weights
+from fastot.errors import as_count, check_finite, check_weights, refuse_entries
 from fastot.memory import check_fits, host_memory
 from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regular
-from fastot.mixture.parameters import Parameters, components_of
+from fastot.mixture.parameters import Parameters, components_of, in_full
 from fastot.storage import Stored
 
 
@@ -43,6 +43,9 @@ class GaussianMixture(Stored):
         >>> print(gmm.predict([0.5, 3.0]), gmm.responsibilities([2.0]))
         [0 1] [[0.5 0.5]]
     """
+
+    _given: Parameters
+    _parameters: Parameters  # The same, exactly symmetric.
 
     def __init__(self, weights: Any, means: Any, covariances: Any):
         origin = common_origin(weights=weights, means=means, covariances=covariances)
@@ -67,23 +70,39 @@ class GaussianMixture(Stored):
     def _set(
         self, weights: Array, means: Array, covariances: Array, origin: Origin, half: bool
     ) -> None:
-        full = (
-            covariances if covariances.ndim == 3 else covariances[:, None] * np.eye(means.shape[1])
+        self._keep(
+            Parameters(*(np.array(p, FLOAT64) for p in (weights, means, covariances))), origin
         )
-        self._roots, self._regular = covariance_roots("covariances", full, half)
-        self._given = tuple(np.array(p, FLOAT64) for p in (weights, means, covariances))
-        for array in self._given:
+        if covariances.ndim == 2:
+            remedy = "that is a negative eigenvalue, and a variance cannot be negative"
+            refuse_entries("covariances", covariances, covariances < 0, remedy)
+            return
+        self._factors = covariance_roots("covariances", covariances, half)
+        full = self._given.covariances
+        self._parameters = self._given._replace(covariances=(full + full.mT) / 2)
+
+    def _keep(self, parameters: Parameters, origin: Origin) -> None:
+        self._given = self._parameters = parameters
+        for array in parameters:
             array.flags.writeable = False
-        self._parameters = Parameters(
-            self._given[0], self._given[1], (full.astype(FLOAT64) + full.mT) / 2
-        )
         self._origin = origin
 
     @classmethod
     def _from(cls, parameters: Parameters, origin: Origin) -> "GaussianMixture":
+        """From parameters that need no check."""
+        weights, means, covariances = parameters
+        covariances = (covariances + covariances.mT) / 2 if covariances.ndim == 3 else covariances
         mixture = cls.__new__(cls)
-        mixture._set(*parameters, origin, half=False)
+        mixture._keep(Parameters(weights.view(), means.view(), covariances.view()), origin)
         return mixture
+
+    @cached_property
+    def _factors(self) -> tuple[Array, bool]:
+        """Square roots of the covariances, and whether all are regular Cholesky factors."""
+        covariances = self._parameters.covariances
+        if covariances.ndim == 2:
+            return np.sqrt(covariances), bool(covariances.all())
+        return covariance_roots("covariances", covariances, half=True)
 
     @property
     def weights(self) -> Array:
@@ -103,25 +122,25 @@ class GaussianMixture(Stored):
     @property
     def n_components(self) -> int:
         """K."""
-        return len(self._roots)
+        return len(self._given.means)
 
     @property
     def dimension(self) -> int:
         """d."""
-        return int(self._roots.shape[1])
+        return int(self._given.means.shape[1])
 
     @property
     def _gaussians(self) -> Gaussians:
-        return Gaussians(self._parameters.means, self._roots)
+        return Gaussians(self._parameters.means, in_full(self._factors[0]))
 
     def _require_density(self) -> None:
-        if not self._regular:
-            require_regular("covariances", self._parameters.covariances, "a density")
+        if not self._factors[1]:
+            require_regular("covariances", in_full(self._parameters.covariances), "a density")
 
     @cached_property
     def _components(self) -> Components:
         self._require_density()
-        return components_of(*self._parameters[:2], self._roots)
+        return components_of(self._given.weights, self._given.means, self._factors[0])
 
     def log_prob(self, x: Any, *, backend: str | None = None) -> Array:
         """(...): the log-density of the mixture."""
@@ -129,7 +148,9 @@ class GaussianMixture(Stored):
 
     def component_log_prob(self, x: Any, *, backend: str | None = None) -> Array:
         """(..., K): the log-density of each component, without its weight."""
-        unweighted = components_of(np.ones(self.n_components), self._components.means, self._roots)
+        unweighted = components_of(
+            np.ones(self.n_components), self._components.means, self._factors[0]
+        )
         return self._evaluate(x, "terms", unweighted, backend)
 
     def responsibilities(self, x: Any, *, backend: str | None = None) -> Array:
@@ -146,9 +167,9 @@ class GaussianMixture(Stored):
         check_fits("the sample", shape, 16, host_memory(), "draw it in parts")
         labels = rng.choice(self.n_components, shape[0], p=self._parameters.weights)
         points = rng.standard_normal(shape)
-        for k, (mean, root) in enumerate(zip(*self._gaussians, strict=True)):
+        for k, (mean, root) in enumerate(zip(self._given.means, self._factors[0], strict=True)):
             own = labels == k
-            points[own] = points[own] @ root.T + mean
+            points[own] = (points[own] * root if root.ndim == 1 else points[own] @ root.T) + mean
         return export(points, self._origin)
 
     def _as_points(self, x: Any) -> Array:

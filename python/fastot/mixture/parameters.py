@@ -1,4 +1,7 @@
-"""A mixture's parameters, and the sums over points that EM needs. All are float64, on the host."""
+"""A mixture's parameters, and the sums over points that EM needs. All are float64, on the host.
+
+A stack of matrices is (K, d, d), or (K, d) if they are diagonal.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,23 +17,50 @@ LOG_2PI = math.log(2 * math.pi)
 class Parameters(NamedTuple):
     weights: Array  # (K,)
     means: Array  # (K, d)
-    covariances: Array  # (K, d, d)
+    covariances: Array
 
     def components(self) -> Components:
-        return components_of(self.weights, self.means, np.linalg.cholesky(self.covariances))
+        return components_of(self.weights, self.means, factorise(self.covariances))
+
+
+def diagonals(matrices: Array) -> Array:
+    return matrices if matrices.ndim == 2 else matrices.diagonal(0, 1, 2)
+
+
+def in_full(matrices: Array) -> Array:
+    return matrices if matrices.ndim == 3 else matrices[:, None] * np.eye(matrices.shape[1])
+
+
+def factorise(covariances: Array) -> Array:
+    return np.sqrt(covariances) if covariances.ndim == 2 else np.linalg.cholesky(covariances)
+
+
+def transform(matrices: Array, vectors: Array) -> Array:
+    """Each matrix times its vector."""
+    return matrices * vectors if matrices.ndim == 2 else (matrices @ vectors[:, :, None])[:, :, 0]
 
 
 def invert_lower(factors: Array) -> Array:
-    # Elimination on the transpose never swaps rows, so the result is exactly triangular.
-    return np.linalg.inv(factors.mT).mT
+    """Of full triangular matrices, with any leading axes."""
+    half = factors.shape[-1] // 2
+    if half < 12:
+        # Elimination on the transpose never swaps rows, so the result is exactly triangular.
+        return np.linalg.inv(factors.mT).mT
+    # By blocks, it takes a sixth of the arithmetic of a general inverse.
+    inverse = np.zeros(factors.shape)
+    top = inverse[..., :half, :half] = invert_lower(factors[..., :half, :half])
+    bottom = inverse[..., half:, half:] = invert_lower(factors[..., half:, half:])
+    inverse[..., half:, :half] = -bottom @ (factors[..., half:, :half] @ top)
+    return inverse
 
 
 def components_of(weights: Array, means: Array, factors: Array) -> Components:
     """From the Cholesky factors of the covariances."""
-    half_log_determinants = np.log(np.diagonal(factors, axis1=1, axis2=2)).sum(1)
+    half_log_determinants = np.log(diagonals(factors)).sum(1)
     with np.errstate(divide="ignore"):
         offsets = np.log(weights) - half_log_determinants - means.shape[1] / 2 * LOG_2PI
-    return Components(weights, means, invert_lower(factors), offsets)
+    whiteners = 1 / factors if factors.ndim == 2 else invert_lower(factors)
+    return Components(weights, means, whiteners, offsets)
 
 
 class Statistics(NamedTuple):
@@ -39,13 +69,14 @@ class Statistics(NamedTuple):
     log_likelihood: float
     mass: Array  # (K,)
     centres: Array  # (K, d)
-    scatter: Array  # (K, d, d): the weighted sum of squares about the centres.
+    scatter: Array  # The weighted sums of squares about the centres.
 
     @classmethod
-    def from_sums(cls, sums: Array, means: Array) -> "Statistics":
-        """From a backend's sums, which are about `means`."""
+    def from_sums(cls, sums: Array, means: Array, diagonal: bool) -> "Statistics":
+        """From a backend's sums, which are about `means` and are used up."""
         k, d = means.shape
         mass, first = sums[1 : 1 + k], sums[1 + k : 1 + k + k * d].reshape(k, d)
         shift = first / np.maximum(mass, 1e-300)[:, None]
-        second = sums[1 + k + k * d :].reshape(k, d, d)
-        return cls(float(sums[0]), mass, means + shift, second - first[:, :, None] * shift[:, None])
+        second = sums[1 + k + k * d :].reshape((k, d) if diagonal else (k, d, d))
+        second -= first * shift if diagonal else first[:, :, None] * shift[:, None]
+        return cls(float(sums[0]), mass, means + shift, second)

@@ -1,58 +1,40 @@
 """The weighted points that a mixture is fitted to."""
 
+import copy
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fastot.arrays import Array, as_floats, to_host
+from fastot.arrays import Array
 from fastot.backends.interface import Backend, Components, PointOutputs
-from fastot.errors import check_finite, check_weights
-from fastot.mixture.parameters import Statistics
-from fastot.sampling import draw, fixed_levels
-from fastot.transport.inputs import as_cloud
+from fastot.mixture.cloud import Cloud
+from fastot.mixture.parameters import Statistics, diagonals
+from fastot.sampling import fixed_levels
 
 _SPREAD_SAMPLE = 2048
 _NORMAL_IQR = 1.3489795
 
 
-class _Cloud(NamedTuple):
-    name: str
-    x: Array
-    weights: Array | None
-    host_weights: Array | None
-    mass: float
-
-
 class Points:
-    """One cloud, or several pooled with equal shares, where the backend can read them."""
+    """One cloud, or several pooled with equal shares."""
 
-    def __init__(self, clouds: list[_Cloud], backend: Backend):
-        self._clouds = clouds
+    def __init__(self, clouds: list[Cloud], backend: Backend):
+        self.clouds = clouds
         self.backend = backend
-        self.d = int(clouds[0].x.shape[1])
+        self.d = clouds[0].d
         self.name = " and ".join(cloud.name for cloud in clouds)
 
     @classmethod
     def from_arrays(
         cls, name: str, x: Any, weight_name: str, weights: Any, backend: Backend
     ) -> "Points":
-        x = as_cloud(name, x, backend)
-        if x.ndim > 2:
-            raise ValueError(f"{name} has shape {x.shape}, but must be (n, d): reshape it")
-        if weights is None:
-            return cls([_Cloud(name, x, None, None, len(x))], backend)
-        weights = as_floats(weight_name, weights)
-        if weights.shape != (len(x),):
-            raise ValueError(f"{weight_name} has shape {weights.shape}, but must be ({len(x)},)")
-        on_host = to_host(weights)
-        mass = check_weights(weight_name, on_host)
-        if not 1e-100 < mass < 1e100:
-            raise ValueError(
-                f"{weight_name} has mass {mass:g}, outside 1e-100 to 1e100: rescale it"
-            )
-        return cls([_Cloud(name, x, backend.put(weights), on_host, mass)], backend)
+        return cls([Cloud(name, x, weight_name, weights, backend)], backend)
+
+    @property
+    def count(self) -> float:
+        return sum(cloud.count for cloud in self.clouds)
 
     def pooled_with(self, other: "Points") -> "Points":
         if self.d != other.d:
@@ -60,39 +42,52 @@ class Points:
                 f"{self.name} has dimension {self.d} and {other.name} has {other.d}: "
                 "they must agree"
             )
-        return Points(self._clouds + other._clouds, self.backend)
+        return Points(self.clouds + other.clouds, self.backend)
+
+    def with_clouds(self, clouds: list[Cloud]) -> "Points":
+        """Other points, which keep the columns' units of these."""
+        other = copy.copy(self)
+        other.clouds, other.spread, other._summary = clouds, self.spread, self._summary
+        return other
+
+    def thinned(self, components: int) -> "Points | None":
+        """A sample large enough for a rough fit; or None, if it would not be much smaller."""
+        size = max(1 << 14, 40 * components * (self.d + 1))
+        if self.count < 4 * size or sum(cloud.length for cloud in self.clouds) < size:
+            return None
+        return self.with_clouds([Cloud(self.name, self.sample(size), "", None, self.backend)])
 
     def check_enough_for(self, components: int) -> None:
-        count = sum(
-            len(cloud.x) if cloud.host_weights is None else np.count_nonzero(cloud.host_weights)
-            for cloud in self._clouds
-        )
-        if components > count:
+        if components > (size := sum(cloud.size for cloud in self.clouds)):
             raise ValueError(
-                f"init has {components} components, more than the {count} points with weight "
+                f"init has {components} components, more than the {size} points with weight "
                 f"in {self.name}: ask for fewer"
             )
 
     def _sums(self, components: Components, centres: Array | None) -> Array:
-        total = 0.0
-        for cloud in self._clouds:
-            sums = self.backend.evaluate_mixture(
-                cloud.x, cloud.weights, components, PointOutputs(), centres
-            )
-            if not np.isfinite(sums).all():
-                check_finite(cloud.name, to_host(cloud.x))
-                raise ValueError(f"the squares of {cloud.name} overflow: scale the points down")
-            total = total + sums / (cloud.mass * len(self._clouds))
+        total = None
+        for cloud in self.clouds:
+            for _, x, weights in cloud.blocks():
+                sums = self.backend.evaluate_mixture(
+                    x, weights, components, PointOutputs(), centres
+                )
+                if not np.isfinite(sums).all():
+                    cloud.check_finite()
+                    raise ValueError(f"the squares of {cloud.name} overflow: scale the points down")
+                sums /= cloud.mass * len(self.clouds)
+                total = sums if total is None else total + sums
         return total
 
     def statistics(self, components: Components) -> Statistics:
         """The E-step."""
-        found = Statistics.from_sums(self._sums(components, components.means), components.means)
+        means, diagonal = components.means, components.whiteners.ndim == 2
+        found = Statistics.from_sums(self._sums(components, means), means, diagonal)
         # A mean that moves by very many deviations leaves too few digits in its scatter.
-        moves = (found.centres - components.means) ** 2
-        lost = found.mass[:, None] * moves > 1e6 * np.diagonal(found.scatter, axis1=1, axis2=2)
+        moves = (found.centres - means) ** 2
+        lost = found.mass[:, None] * moves > 1e6 * diagonals(found.scatter)
         if lost.any() and (lost & (moves > self.spread**2)).any():
-            return Statistics.from_sums(self._sums(components, found.centres), found.centres)
+            sums = self._sums(components, found.centres)
+            return Statistics.from_sums(sums, found.centres, diagonal)
         return found
 
     def log_likelihood(self, components: Components) -> float:
@@ -100,13 +95,8 @@ class Points:
 
     def sample(self, size: int) -> Array:
         """About `size` points on the host, drawn by weight, and the same on every call."""
-        levels = fixed_levels(math.ceil(size / len(self._clouds)))
-        parts = []
-        for cloud in self._clouds:
-            parts.append(self.backend.take(cloud.x, draw(levels, len(cloud.x), cloud.host_weights)))
-            if not np.isfinite(parts[-1]).all():
-                check_finite(cloud.name, to_host(cloud.x))
-        return np.concatenate(parts, dtype=np.float64)
+        levels = fixed_levels(math.ceil(size / len(self.clouds)))
+        return np.concatenate([cloud.draw(levels) for cloud in self.clouds], dtype=np.float64)
 
     @cached_property
     def _summary(self) -> tuple[Array, Array]:
@@ -122,16 +112,21 @@ class Points:
             raise ValueError(f"{self.name} has values beyond 1e140: rescale the columns")
         if not deviation.all():
             # The sample can miss a rare value, which a pass over all points does not.
-            flat = Components(np.ones(1), middle[None], np.zeros((1, self.d, self.d)), np.zeros(1))
-            squares = self._sums(flat, flat.means)[2 + self.d :: self.d + 1]
+            flat = Components(np.ones(1), middle[None], np.zeros((1, self.d)), np.zeros(1))
+            squares = self._sums(flat, flat.means)[2 + self.d :]
             deviation = np.where(deviation > 0, deviation, np.sqrt(squares))
         return middle, deviation
+
+    @property
+    def median(self) -> Array:
+        return self._summary[0]
 
     @cached_property
     def spread(self) -> Array:
         """(d,): each column's robust deviation; for a constant one, a small part of its value."""
         middle, deviation = self._summary
-        spread = np.where(deviation > 0, deviation, np.where(middle != 0, 1e-4 * np.abs(middle), 1))
+        spread = np.where(deviation > 0, deviation, 1e-4 * np.abs(middle))
+        spread[spread == 0] = spread[spread > 0].min() if spread.any() else 1
         if spread.min() < 1e-140:
             raise ValueError(f"{self.name} has a spread below 1e-140: rescale the columns")
         return spread

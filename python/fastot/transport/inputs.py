@@ -28,7 +28,10 @@ def as_cost(cost: Any, backend: Backend) -> Array:
 
 
 def as_cloud(name: str, points: Any, backend: Backend) -> Array:
-    points = backend.put(as_floats(name, points))
+    return shaped_as_cloud(name, backend.put(as_floats(name, points)))
+
+
+def shaped_as_cloud(name: str, points: Array) -> Array:
     if points.ndim == 0 or 0 in points.shape[-2:]:
         raise ValueError(
             f"{name} has no points: its shape is {points.shape}, and must be (..., n, d) or (n,)"

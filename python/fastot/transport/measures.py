@@ -1,12 +1,11 @@
 """From users' histograms and lists of clouds to checked Measures."""
 
 import math
-import sys
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, Array, as_floats, is_array, is_half, to_host
+from fastot.arrays import FLOAT32, Array, as_floats, is_array, is_half, is_sparse, to_host
 from fastot.backends.interface import Backend
 from fastot.backends.pairs import Measures, Pairing, Pairs
 from fastot.errors import check_finite, check_weights, refuse_entries
@@ -14,11 +13,6 @@ from fastot.transport import inputs
 
 # The kernels scan a dense row for each of its pairs, which only pays while rows are short or full.
 _LONGEST_SCANNED_ROW = 1024
-
-
-def is_sparse(rows: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and bool(sparse.issparse(rows))
 
 
 def as_histograms(name: str, rows: Any, points: Array | None, backend: Backend) -> Measures:
@@ -174,11 +168,22 @@ def check_cost(cost: Array) -> None:
         refuse_entries("cost", cost, ~(cost > -math.inf), inputs.COST_REMEDY)
 
 
+def _rounding(cost: Array) -> tuple[float, float]:
+    """The relative rounding of a computed cost, and the size of a usual entry."""
+    sample = np.abs(cost[:: len(cost) // 32 + 1, :: len(cost) // 32 + 1])
+    return 16 * float(np.finfo(cost.dtype).eps), float(
+        np.median(np.r_[0, sample[sample < math.inf]])
+    )
+
+
+def rests_at_zero(cost: Array) -> bool:
+    return bool(max(-cost.min(), cost.diagonal().max()) <= math.prod(_rounding(cost)))
+
+
 @np.errstate(all="ignore")
 def is_symmetric(cost: Array) -> bool:
     """Whether a square cost on the host equals its transpose but for rounding."""
-    sample = np.abs(cost[:: len(cost) // 32 + 1, :: len(cost) // 32 + 1])
-    usual, rounding = np.median(np.r_[0, sample[sample < math.inf]]), 16 * np.finfo(cost.dtype).eps
+    rounding, usual = _rounding(cost)
     for start in range(0, len(cost), 64):
         rows, columns = cost[start : start + 64, start:], cost[start:, start : start + 64].T
         size = np.minimum(np.abs(rows), np.abs(columns)) + usual

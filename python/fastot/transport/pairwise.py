@@ -61,8 +61,8 @@ def pairwise(
         raise TypeError("pass either cost, the matrix between the bins, or points, where they are")
     origin = common_origin(cost=cost, points=points, sources=sources, targets=targets)
     engine = inputs.backend_for(backend, origin, reg)
+    inputs.check_metric(metric)
     if cost is None:
-        inputs.check_metric(metric)
         points = inputs.as_cloud("points", points, engine)
     else:
         cost, metric = inputs.as_cost(cost, engine), "given"
@@ -193,12 +193,12 @@ def _solve(
     if pairs.same and pairs.rho_a == pairs.rho_b and (cost is None or measures.is_symmetric(cost)):
         pairs.pairing = Pairing.TRIANGLE
     if pairs.reg == 0:
+        pairs.rests_at_zero = cost is None or measures.rests_at_zero(cost)
         check_exact_fits(pairs.sources.largest, pairs.targets.largest, backend)
     if math.isnan(pairs.reg):
         pairs.reg = auto_reg_of_pairs(pairs, backend)
 
-    # At reg 0 the own terms of a metric are 0.
-    debias = debias and pairs.count > 0 and (pairs.reg > 0 or cost is not None)
+    debias = debias and pairs.count > 0 and not (pairs.reg == 0 and pairs.rests_at_zero)
     own = [
         dataclasses.replace(pairs, sources=side, targets=side, pairing=Pairing.PAIRED)
         for side in (sides if debias else [])

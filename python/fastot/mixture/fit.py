@@ -1,0 +1,127 @@
+"""Fitting one mixture."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import Array, common_origin
+from fastot.backends import choose_backend
+from fastot.errors import ConvergenceWarning, as_count, as_positive
+from fastot.mixture.covariance import DEFAULT_FLOOR, KINDS, CovarianceRule
+from fastot.mixture.em import DEFAULT_MAX_ITER, DEFAULT_TOL, Em
+from fastot.mixture.model import GaussianMixture
+from fastot.mixture.parameters import Parameters
+from fastot.mixture.points import Points
+from fastot.progress import step_counter
+from fastot.storage import Stored
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class GmmFit(Stored):
+    """A fitted mixture.
+
+    Attributes:
+        gmm: The mixture.
+        log_likelihood: The weighted mean of its log-density at all the points.
+        history: (n_iter,) that mean after each step, over the points that were fitted.
+        converged: Whether the estimated remaining gain fell below `tol`.
+        n_iter: The steps taken, each one pass over the points.
+        outliers: The rows that were left out, because a few far points had a component to
+            themselves. It is nearly always empty.
+    """
+
+    gmm: GaussianMixture
+    log_likelihood: float
+    history: Array
+    converged: bool
+    n_iter: int
+    outliers: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __repr__(self) -> str:
+        left_out = f", outliers={len(self.outliers)}" if len(self.outliers) else ""
+        return (
+            f"GmmFit({self.gmm}, log_likelihood={self.log_likelihood:.6g}, "
+            f"converged={self.converged}, n_iter={self.n_iter}{left_out})"
+        )
+
+    def _restore(self, **state: Any) -> None:
+        # Format 1 left no rows out.
+        super()._restore(**{"outliers": np.empty(0, np.int64), **state})
+
+
+def given_start(name: str, mixture: GaussianMixture, points: Points) -> Parameters:
+    if mixture.dimension != points.d:
+        raise ValueError(
+            f"{name} has dimension {mixture.dimension} and {points.name} has {points.d}: "
+            "they must agree"
+        )
+    points.check_enough_for(mixture.n_components)
+    return mixture._parameters
+
+
+def fit_gmm(
+    x: Any,
+    init: int | GaussianMixture,
+    *,
+    sample_weight: Any = None,
+    covariance: str = "full",
+    tol: float | None = None,
+    max_iter: int | None = None,
+    n_init: int = 1,
+    rng: Any = None,
+    covariance_floor: float = DEFAULT_FLOOR,
+    covariance_ridge: float = 0.0,
+    backend: str | None = None,
+    progress: bool = False,
+) -> GmmFit:
+    """Fit a Gaussian mixture by accelerated EM, in float64 and with no (n, K) array.
+
+    Args:
+        x: (n, d) points, or (n,) on a line. A memory-mapped array may be larger than memory.
+        init: The number of components, or the mixture to start from.
+        sample_weight: (n,) weights. A whole number counts as that many copies of the point.
+        covariance: "full"; "tied", one matrix for all components; "diag"; or "spherical", one
+            variance for each component. The last two give covariances of shape (K, d).
+        tol: The bound on the estimated remaining gain in mean log-likelihood; 1e-6 by default.
+            With 0, exactly `max_iter` steps of plain EM are run.
+        max_iter: The most steps; 10,000 by default.
+        n_init: How many starts to try when `init` is a number. The likeliest fit is kept.
+        rng: A NumPy generator or a seed, for the starts.
+        covariance_floor: The least variance in any direction, with each column in units of its
+            robust spread.
+        covariance_ridge: A variance, in the data's units, that each step adds to every diagonal.
+        backend: "cpu", "cuda" or "numpy"; by default the work runs where the data is.
+        progress: Show a tqdm bar.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=1000) + 10 * (np.arange(1000) < 250)
+        >>> print(np.sort(fastot.fit_gmm(x, 2, rng=0).gmm.weights).round(2))
+        [0.25 0.75]
+    """
+    if covariance not in KINDS:
+        raise ValueError(f"covariance must be one of {KINDS}, not {covariance!r}")
+    tol = DEFAULT_TOL if tol is None else as_positive("tol", tol, or_zero=True)
+    max_iter = DEFAULT_MAX_ITER if max_iter is None else as_count("max_iter", max_iter)
+    floor = as_positive("covariance_floor", covariance_floor)
+    ridge = as_positive("covariance_ridge", covariance_ridge, or_zero=True)
+    n_init = as_count("n_init", n_init)
+    origin = common_origin(x=x, sample_weight=sample_weight)
+    engine = choose_backend(backend, origin)
+    points = Points.from_arrays("x", x, "sample_weight", sample_weight, engine)
+    rule = CovarianceRule(points.spread, covariance, floor, ridge)
+    with step_counter(progress) as on_step:
+        em = Em(points, rule, tol, max_iter, on_step)
+        if isinstance(init, GaussianMixture):
+            run = em.run(given_start("init", init, points))
+        else:
+            points.check_enough_for(components := as_count("init", init))
+            run = em.best_of(n_init, components, np.random.default_rng(rng))
+    if tol > 0 and not run.converged:
+        message = f"EM did not reach tol={tol:g} in {max_iter} steps: raise max_iter or tol"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    left_out = run.points.clouds[0].left_out
+    level = points.log_likelihood(run.parameters.components()) if len(left_out) else run.history[-1]
+    gmm = GaussianMixture._from(run.parameters, origin)
+    return GmmFit(gmm, level, np.array(run.history), run.converged, len(run.history), left_out)

@@ -1,0 +1,121 @@
+"""The pair fit's transport term, T, between two mixtures that are stacked one after the other."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastot.arrays import Array
+from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Stopping
+from fastot.mixture.gaussians import Gaussians, w2_squared
+from fastot.mixture.parameters import LOG_2PI, Parameters, Statistics, diagonals
+from fastot.mixture.transport import tight_tolerance
+from fastot.transport.inputs import DEFAULT_MAX_ITER
+from fastot.transport.sparse_plan import read_sparse_plan
+
+DIVERGED = "the fit diverged: lower learning_rate, or rescale the points"
+
+
+class Penalty(NamedTuple):
+    weight: float
+    reg: float
+    rho_a: float
+    rho_b: float
+
+
+class Coupling(NamedTuple):
+    value: float
+    cost: Array
+    plan: Array
+    potentials: Array
+    rotations: Array  # (K0, K1, d, d): each turns a second factor closest to a first.
+
+
+class PairRun(NamedTuple):
+    mixtures: list[Parameters]
+    masses: list[Array]  # Each side's components' shares of its points.
+    history: list[tuple[float, ...]]  # Q0, Q1, T and the objective.
+    converged: bool
+
+
+class TransportTerm:
+    def __init__(self, sizes: tuple[int, int], penalty: Penalty, backend: Backend):
+        self.sides = slice(0, sizes[0]), slice(sizes[0], sum(sizes))
+        self.penalty = penalty
+        self.all_converged = True
+        self._backend = backend
+        self._problem = Problem(
+            (), *sizes, "given", np.empty(sizes), None, None, None, *penalty[1:]
+        )
+        self._solution = backend.new_solution(self._problem, np.float64)
+        self._warm_start: Array | None = None
+
+    def couple(self, weights: Array, means: Array, factors: Array, rotate: bool = True) -> Coupling:
+        """Solves between the weights, from the last solution."""
+        (left, right), problem, solution = self.sides, self._problem, self._solution
+        source = Gaussians(means[left, None], factors[left, None])
+        target = Gaussians(means[right], factors[right])
+        overlaps, rotations = self._backend.align(source.roots, target.roots, rotate)
+        cost = problem.x = w2_squared(source, target, overlaps)
+        a, b = problem.a, problem.b = weights[left], weights[right]
+        tol = tight_tolerance(cost, problem.reg)
+        stopping = Stopping(tol, tol, DEFAULT_MAX_ITER if problem.reg else 2**61)
+        summary = self._backend.solve(problem, stopping, self._warm_start, solution, None)
+        if summary.status:
+            raise ValueError(DIVERGED)
+        self.all_converged &= not summary.missed
+        f, g = solution.f, solution.g
+        self._warm_start = g.copy()
+        if problem.reg:
+            log_weights = np.log(np.maximum(weights, 1e-300))
+            exponents = (f[:, None] + g - cost) / problem.reg
+            plan = np.exp(np.minimum(exponents + log_weights[left, None] + log_weights[right], 700))
+        else:
+            plan = np.empty((len(a), len(b)))
+            request = PlanRequest(PlanOp.ENTRIES, False, f, g, None, len(b), plan, None)
+            read_sparse_plan(problem, solution, request)
+        return Coupling(float(solution.value), cost, plan, np.concatenate([f, g]), rotations)
+
+    def weight_slopes(self, coupling: Coupling, weights: Array) -> Array:
+        """T's gradient in each side's weights, less its mean: by the envelope theorem."""
+        slopes = []
+        for side, rho in zip(self.sides, self.penalty[2:], strict=True):
+            potential = coupling.potentials[side]
+            if rho < math.inf:
+                potential = -(rho + self.penalty.reg) * np.expm1(np.minimum(-potential / rho, 700))
+            slopes.append(potential - weights[side] @ potential)
+        return np.concatenate(slopes)
+
+    def pulls(self, coupling: Coupling, means: Array, factors: Array) -> tuple[Array, Array, Array]:
+        """Each component's stiffness, and the gradient of -weight T in its mean and its factor."""
+        left, right = self.sides
+        flow = 2 * self.penalty.weight * coupling.plan
+        stiffness = np.concatenate([flow.sum(1), flow.sum(0)])
+        turns = flow[:, :, None, None] * coupling.rotations
+        towards_means = np.concatenate([flow @ means[right], flow.T @ means[left]])
+        towards_factors = np.concatenate(
+            [(factors[right] @ turns).sum(1), (turns @ factors[left, None].mT).sum(0).mT]
+        )
+        own = stiffness[:, None]
+        return stiffness, towards_means - own * means, towards_factors - own[:, None] * factors
+
+
+def stack_statistics(first: Statistics, second: Statistics) -> Statistics:
+    arrays = (np.concatenate(pair) for pair in zip(first[1:], second[1:], strict=True))
+    return Statistics(first.log_likelihood + second.log_likelihood, *arrays)
+
+
+def whitened(statistics: Statistics, means: Array, whiteners: Array) -> tuple[Array, Array]:
+    """Each component's first and second moments about its mean, in whitened coordinates."""
+    centres = whiteners @ (statistics.centres - means)[:, :, None]
+    first = statistics.mass[:, None, None] * centres
+    return first, whiteners @ statistics.scatter @ whiteners.mT + first * centres.mT
+
+
+def expected_terms(
+    statistics: Statistics, log_weights: Array, means: Array, whiteners: Array
+) -> Array:
+    """Each component's part of Q."""
+    log_scales = np.log(diagonals(whiteners)).sum(1) - means.shape[1] / 2 * LOG_2PI
+    squares = diagonals(whitened(statistics, means, whiteners)[1]).sum(1)
+    return statistics.mass * (log_weights + log_scales) - squares / 2

@@ -1,0 +1,46 @@
+"""An array that is read by blocks of rows, so that one larger than memory is never copied whole."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import Array, as_floats, is_plain, to_host
+from fastot.backends.interface import Backend
+
+_BLOCK_ENTRIES = 1 << 22
+
+
+def spans(begin: int, end: int, length: int) -> Iterator[slice]:
+    return (slice(start, min(start + length, end)) for start in range(begin, end, length))
+
+
+class Rows:
+    """Blocks are converted, and sent to the backend, as they are asked for."""
+
+    def __init__(self, name: str, value: Any, backend: Backend):
+        self.name = name
+        self._backend = backend
+        is_large = isinstance(value, np.ndarray) and value.size > _BLOCK_ENTRIES
+        is_far = is_large and backend.name == "cuda" and 4 * value.nbytes > backend.capacity()
+        self.is_ready = not (is_far or (is_large and not is_plain(value)))
+        self.array = backend.put(as_floats(name, value)) if self.is_ready else value
+
+    @property
+    def block_length(self) -> int:
+        return max(_BLOCK_ENTRIES * len(self.array) // max(int(self.array.size), 1), 1)
+
+    def __getitem__(self, span: slice) -> Array:
+        block = self.array[span]
+        return block if self.is_ready else self._backend.put(as_floats(self.name, block))
+
+    def host_blocks(self) -> Iterator[tuple[int, Array]]:
+        """Each with the number of its first row."""
+        for span in spans(0, len(self.array), max(self.block_length // 16, 1)):
+            yield span.start, to_host(as_floats(self.name, self.array[span]))
+
+    def take(self, rows: Array) -> Array:
+        """On the host."""
+        if self.is_ready:
+            return self._backend.take(self.array, rows)
+        return as_floats(self.name, self.array[rows])
