@@ -1,6 +1,7 @@
 """Mixture fits from one start. An answer's error is how far it scores from a plain NumPy fit."""
 
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,12 @@ Mixture = tuple[np.ndarray, np.ndarray, np.ndarray]
 REG, WEIGHT_TRANSPORT = 0.1, 0.1
 
 
-def start(x: np.ndarray, k: int, rng: np.random.Generator) -> Mixture:
+def start(x: np.ndarray, k: int, rng: np.random.Generator, kind: str = "full") -> Mixture:
     x = x[:100_000].astype(float)
     return (
         np.full(k, 1 / k),
         x[rng.choice(len(x), k, replace=False)],
-        np.tile(np.cov(x.T), (k, 1, 1)),
+        np.tile(np.cov(x.T), (k, 1, 1)) if kind == "full" else np.tile(x.var(0), (k, 1)),
     )
 
 
@@ -30,8 +31,12 @@ def _terms(x: np.ndarray, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
     """The log-density (n,) and the responsibilities (K, n)."""
     terms = []
     for weight, mean, covariance in zip(*map(_host, mixture), strict=True):
-        root = np.linalg.cholesky(covariance)
-        z = (x - mean) @ np.linalg.inv(root).T
+        root = np.linalg.cholesky(covariance) if covariance.ndim == 2 else np.diag(covariance**0.5)
+        z = (
+            (x - mean) @ np.linalg.inv(root).T
+            if covariance.ndim == 2
+            else (x - mean) / np.diag(root)
+        )
         scale = np.log(np.diag(root) * np.sqrt(2 * np.pi)).sum()
         terms.append(np.log(weight) - scale - np.einsum("ij,ij->i", z, z) / 2)
     peak = np.max(terms, 0)
@@ -44,15 +49,24 @@ class EmTask(NamedTuple):
     start: Mixture
     steps: int
     gpu: bool
+    ridge: float = 0
+
+    @property
+    def kind(self) -> str:
+        return "full" if self.start[2].ndim == 3 else "diag"
 
     def error(self, fitted: Mixture) -> float:
         x, mixture = self.x.astype(float), self.start
         for _ in range(self.steps):
             shares = _terms(x, mixture)[1]
-            means = shares @ x / shares.sum(1)[:, None]
-            covariances = [
-                (r * (x - m).T) @ (x - m) / r.sum() for r, m in zip(shares, means, strict=True)
-            ]
+            means, covariances = shares @ x / shares.sum(1)[:, None], []
+            for share, mean in zip(shares / shares.sum(1)[:, None], means, strict=True):
+                if self.kind == "full":
+                    covariances.append(
+                        (share * (x - mean).T) @ (x - mean) + self.ridge * np.eye(len(mean))
+                    )
+                else:
+                    covariances.append(share @ (x - mean) ** 2 + self.ridge)
             mixture = shares.mean(1), means, np.array(covariances)
         scored = x[:200_000]
         return abs(_terms(scored, fitted)[0].mean() - _terms(scored, mixture)[0].mean())
@@ -66,8 +80,9 @@ def fastot_em(task: EmTask) -> Entry:
     import fastot
 
     x, init = place(task.x, task.gpu), fastot.GaussianMixture(*task.start)
+    options = {"covariance": task.kind, "covariance_ridge": task.ridge}
     return Entry(
-        lambda: finished(fastot.fit_gmm(x, init, tol=0, max_iter=task.steps), task.gpu),
+        lambda: finished(fastot.fit_gmm(x, init, tol=0, max_iter=task.steps, **options), task.gpu),
         lambda fit: task.error(_parts(fit.gmm)),
     )
 
@@ -79,12 +94,16 @@ def sklearn_em(task: EmTask) -> Entry:
     weights, means, covariances = task.start
     model = GaussianMixture(
         len(weights),
+        covariance_type=task.kind,
+        reg_covar=task.ridge or 1e-6,
         tol=0,
         max_iter=task.steps,
         init_params="random_from_data",
         weights_init=weights,
         means_init=means.astype(task.x.dtype),
-        precisions_init=np.linalg.inv(covariances).astype(task.x.dtype),
+        precisions_init=(
+            np.linalg.inv(covariances) if task.kind == "full" else 1 / covariances
+        ).astype(task.x.dtype),
     )
     return Entry(
         lambda: model.fit(task.x), lambda m: task.error((m.weights_, m.means_, m.covariances_))
@@ -123,6 +142,71 @@ def em(n: int, steps: int, gpu: bool = False) -> Any:
         return EmTask(x, start(x, 32, rng), steps, gpu)
 
     return make
+
+
+def em_steps(d: int, k: int, kind: str) -> Contest:
+    def make(seed: int, scale: float) -> EmTask:
+        rng = np.random.default_rng(seed)
+        n = min(200_000, max(20_000, 4e9 // (k * (100 + d * (d if kind == "full" else 2)))))
+        x = workloads.blobs(rng, round(n * scale), d).astype(np.float32)
+        # Many components have fewer points than dimensions, which scikit-learn needs a ridge for.
+        return EmTask(x, start(x, k, rng, kind), 3, False, ridge=0.01)
+
+    return Contest(make, {"fastot": fastot_em, "scikit-learn": sklearn_em}, 1e-2, 3)
+
+
+def default_fits(clouds: list[tuple[np.ndarray, int]], library: str) -> Entry:
+    """The error is the median over the clouds of how far it ends below scikit-learn."""
+    from sklearn.mixture import GaussianMixture
+
+    import fastot
+
+    def by_sklearn() -> list[Mixture]:
+        models = [GaussianMixture(k, random_state=0).fit(x) for x, k in clouds]
+        return [(model.weights_, model.means_, model.covariances_) for model in models]
+
+    def by_fastot() -> list[Mixture]:
+        return [_parts(fastot.fit_gmm(x, k, rng=0).gmm) for x, k in clouds]
+
+    def shortfall(fitted: list[Mixture]) -> float:
+        both = zip(clouds, fitted, by_sklearn(), strict=True)
+        return np.median(
+            [(_terms(x, peer)[0] - _terms(x, own)[0]).mean() for (x, _), own, peer in both]
+        )
+
+    return Entry(by_fastot if library == "fastot" else by_sklearn, shortfall)
+
+
+def default_fit(n: int, d: int, k: int) -> Contest:
+    def make(seed: int, scale: float) -> list[tuple[np.ndarray, int]]:
+        rngs = np.random.default_rng(seed).spawn(5)
+        return [(workloads.blobs(rng, round(n * scale), d), k) for rng in rngs]
+
+    contenders = {name: partial(default_fits, library=name) for name in ("fastot", "scikit-learn")}
+    return Contest(make, contenders, 1e-9, 3)
+
+
+def default_pair(clouds: list[np.ndarray], k: int, method: str) -> Entry:
+    """The error is how far it ends below 30 x 20 steps of Adam from the same start."""
+    import fastot
+
+    settings = {"auto": {}, "adam": {"tol": 0, "max_iter": 30, "m_steps": 20}}
+
+    def fit(method: str) -> Any:
+        return fastot.fit_gmm_pair(*clouds, k, reg="auto", rng=0, method=method, **settings[method])
+
+    return Entry(partial(fit, method), lambda own: fit("adam").objective - own.objective)
+
+
+def auto_pair(n: int, d: int, k: int) -> Contest:
+    def make(seed: int, scale: float) -> list[np.ndarray]:
+        rng = np.random.default_rng(seed)
+        return [workloads.blobs(rng, round(n * scale), d, k).astype(np.float32) for _ in range(2)]
+
+    methods = {"fastot": "auto", "fastot's Adam": "adam"}
+    return Contest(
+        make, {name: partial(default_pair, k=k, method=m) for name, m in methods.items()}, 0, 1
+    )
 
 
 class PairTask(NamedTuple):
@@ -231,6 +315,18 @@ CPU = {
     "w2": Contest(w2_inputs, {"fastot": fastot_w2, "POT": pot_w2}, 1e-9, 15),
     "pair_small": pair(10_000, 2, 3, 30, target_ratio=15),
     "pair_large": pair(100_000, 8, 16, 1, target_ratio=100),
+    **{
+        f"em_{kind}_{d}x{k}": em_steps(d, k, kind)
+        for kind in ("full", "diag")
+        for d in (2, 50, 200)
+        for k in (3, 256)
+    },
+    "fit_2x3": default_fit(20_000, 2, 3),
+    "fit_2x8": default_fit(100_000, 2, 8),
+    "fit_16x8": default_fit(100_000, 16, 8),
+    "fit_8x16": default_fit(100_000, 8, 16),
+    "pair_auto": auto_pair(10_000, 2, 3),
+    "pair_million": auto_pair(1_000_000, 8, 16),
 }
 
 GPU = {

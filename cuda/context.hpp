@@ -101,6 +101,7 @@ Summary solve_pairs(const PairsJob& job, const Context& context);
 void add(const AddJob& job, const Context& context);
 Summary read_plan(const PlanJob& job, const Context& context);
 void evaluate(const MixtureJob& job, const Context& context);
+void map_points(const MapJob& job, const Context& context);
 void copy(const CopyJob& job, const Context& context);
 void sort_by_key(const std::uint64_t* keys, Index* order, Index count, const Context& context);
 

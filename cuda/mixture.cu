@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "gaussian_moments.cuh"
+#include "solver/point_maps.hpp"
 
 namespace fastot::gpu {
 namespace {
@@ -49,7 +50,19 @@ void lay_out(const MixtureJob& job, MixtureChunk& chunk, double* host, const dou
   chunk.log_cutoffs = on_device(log_cutoffs);
 }
 
+__global__ void map_coordinates(const __grid_constant__ MapJob job) {
+  for (Index entry = grid_thread(); entry < job.n * job.d; entry += grid_threads())
+    map_point(job, entry / job.d, ThreadLane{entry % job.d});
+}
+
 }  // namespace
+
+void map_points(const MapJob& job, const Context& context) {
+  const Index blocks =
+      smaller<Index>(groups(job.n * job.d, 256), 32 * context.hardware.multiprocessors);
+  launch(context, map_coordinates, {blocks, 256}, job);
+  context.wait();
+}
 
 void evaluate(const MixtureJob& job, const Context& context) {
   MixtureChunk chunk{};

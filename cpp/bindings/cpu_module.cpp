@@ -87,6 +87,7 @@ struct Cpu {
   Summary solve_pairs(const PairsJob& job, Monitor& monitor) {
     return active.transport->solve_pairs(job, monitor);
   }
+  void map_points(const MapJob& job, Monitor& monitor) { active.mixture->map_points(job, monitor); }
   void evaluate(const MixtureJob& job, Monitor& monitor) { active.mixture->evaluate(job, monitor); }
 };
 

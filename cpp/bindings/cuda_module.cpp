@@ -60,6 +60,7 @@ class Cuda {
     return run(gpu::solve_pairs, job, monitor);
   }
   void add(const gpu::AddJob& job, Monitor& monitor) { run(gpu::add, job, monitor); }
+  void map_points(const MapJob& job, Monitor& monitor) { run(gpu::map_points, job, monitor); }
   void evaluate(const MixtureJob& job, Monitor& monitor) { run(gpu::evaluate, job, monitor); }
   void copy(const gpu::CopyJob& job, Monitor& monitor) { run(gpu::copy, job, monitor); }
 

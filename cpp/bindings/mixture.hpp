@@ -42,6 +42,21 @@ void bind_mixture(py::module_& module) {
                run_released(py::none(), [&](Monitor& monitor) { device.evaluate(job, monitor); });
                return statistics;
              });
+
+  // Here all is on the device, and all but the points is contiguous float64.
+  module.def("map_points", [](py::handle context, py::handle x, py::handle responsibilities,
+                              py::handle sources, py::handle linear, py::handle targets,
+                              py::handle chances, py::handle draws, py::handle out) {
+    const Description points = Device::describe(x), maps = Device::describe(chances);
+    const auto data = pointer_from<Device, const double>;
+    const MapJob job{
+        points.shape[0],        points.shape[1],    maps.shape[0],
+        maps.shape[1],          view_of(points, 2), output_from<Device>(out, points.shape[1]),
+        data(responsibilities), data(sources),      data(linear),
+        data(targets),          data(chances),      data(draws)};
+    Device device(context);
+    run_released(py::none(), [&](Monitor& monitor) { device.map_points(job, monitor); });
+  });
 }
 
 }  // namespace fastot

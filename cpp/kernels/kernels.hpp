@@ -16,6 +16,7 @@ struct TransportKernels {
 
 struct MixtureKernels {
   void (*evaluate)(const MixtureJob&, Monitor&);
+  void (*map_points)(const MapJob&, Monitor&);
   void (*align)(const AlignJob&, Monitor&);
 };
 

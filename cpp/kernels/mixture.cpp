@@ -4,6 +4,7 @@
 #include "kernels/gaussian_moments.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/team.hpp"
+#include "solver/point_maps.hpp"
 
 namespace fastot {
 namespace {
@@ -180,6 +181,13 @@ void evaluate(const MixtureJob& job, Monitor& monitor) {
   }
 }
 
+void map_points(const MapJob& job, Monitor& monitor) {
+  CpuTeam team{monitor, threads_for(1.0 * job.n * job.components * job.d), false};
+  team.items(job.n, [&](Index point) {
+    for (SimdLanes at{0}; at.first < job.d; at.first += at.kCount) map_point(job, point, at);
+  });
+}
+
 void align(const AlignJob& job, Monitor& monitor) {
   const Index size = job.d * job.d;
   CpuTeam team{monitor, threads_for(20.0 * job.batch.count * size * job.d), false};
@@ -194,6 +202,6 @@ void align(const AlignJob& job, Monitor& monitor) {
 
 }  // namespace
 
-const MixtureKernels FASTOT_ISA::kMixture{evaluate, align};
+const MixtureKernels FASTOT_ISA::kMixture{evaluate, map_points, align};
 
 }  // namespace fastot

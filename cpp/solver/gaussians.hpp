@@ -29,6 +29,15 @@ struct MixtureJob {
   bool with_moments;
 };
 
+// Component k's map l, of chance chances[k, l], is linear[k, l] (x - sources[k]) + targets[k, l].
+// A point goes to the mean of the first maps, by its responsibilities; or by one that is drawn.
+struct MapJob {
+  Index n, d, components, maps;
+  View x, out;
+  const double *responsibilities, *sources, *linear, *targets, *chances;
+  const double* draws;  // Two uniform numbers for each point, or null.
+};
+
 namespace {
 
 FASTOT_SHARED Index statistics_size(const MixtureJob& job) {

@@ -15,6 +15,7 @@ from fastot.memory import cost_budget
 
 class CudaBackend(NativeBackend):
     name = "cuda"
+    mapped_at_a_time = 1 << 24
 
     def __init__(self, origin: Origin):
         self.context = Gpu(origin.gpu, origin.library)

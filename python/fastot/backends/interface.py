@@ -131,6 +131,15 @@ class Components(NamedTuple):
     offsets: Array
 
 
+class AffineMaps(NamedTuple):
+    """Map (k, l), of chance shares[k, l], is linear[k, l] (x - sources[k]) + targets[k, l]."""
+
+    sources: Array
+    linear: Array  # Symmetric.
+    targets: Array
+    shares: Array
+
+
 class PointOutputs(NamedTuple):
     """The arrays that a pass over the points fills in."""
 
@@ -143,6 +152,7 @@ class PointOutputs(NamedTuple):
 class Backend(abc.ABC):
     name: str
     origin = HOST  # Of its own arrays.
+    mapped_at_a_time = 1 << 18  # Responsibilities.
 
     def on_host(self) -> "Backend":
         """The backend for what a GPU does not do: exact transport, and a mixture's parameters."""
@@ -226,7 +236,16 @@ class Backend(abc.ABC):
         components' responsibilities, and their first and second moments about those.
         """
 
-    def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array | None]:
+    @abc.abstractmethod
+    def map_points(
+        self, x: Array, shares: Array, maps: AffineMaps, draws: Array | None, out: Array
+    ) -> None:
+        """The mean of each component's first map, by the points' responsibilities `shares`.
+
+        With two uniform `draws` for each point, one component and one of its maps are drawn.
+        """
+
+    def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array]:
         """With first' second = U S V' for stacks of host matrices: tr S, and V U' on request."""
         product = first.mT @ second
         if not rotate:

@@ -8,6 +8,7 @@ import numpy as np
 from fastot.arrays import Array, to_host
 from fastot.backends.interface import (
     METRICS,
+    AffineMaps,
     Backend,
     Components,
     PlanRequest,
@@ -86,3 +87,9 @@ class NativeBackend(Backend):
             return self.module.evaluate_mixture(
                 self.context, x, weights, *components, *out, centres
             )
+
+    def map_points(
+        self, x: Array, shares: Array, maps: AffineMaps, draws: Array | None, out: Array
+    ) -> None:
+        with self.scope():
+            self.module.map_points(self.context, x, shares, *maps, draws, out)

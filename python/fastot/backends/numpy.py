@@ -8,6 +8,7 @@ import numpy as np
 from fastot.arrays import Array, Shape
 from fastot.backends import numpy_pairs
 from fastot.backends.interface import (
+    AffineMaps,
     Backend,
     Components,
     PlanOp,
@@ -163,6 +164,21 @@ class NumpyBackend(Backend):
             sums += [mass.sum(1), weighted.sum(1), second]
         return np.concatenate([np.ravel(part) for part in sums])
 
+    def map_points(
+        self, x: Array, shares: Array, maps: AffineMaps, draws: Array | None, out: Array
+    ) -> None:
+        images = np.einsum("klij,pkj->pkli", maps.linear, x[:, None] - maps.sources) + maps.targets
+        if draws is None:
+            out[...] = np.einsum("pk,pki->pi", shares, images[:, :, 0])
+            return
+        k = _locate(shares, draws[:, 0])
+        out[...] = images[np.arange(len(x)), k, _locate(maps.shares[k], draws[:, 1])]
+
+
+def _locate(shares: Array, draws: Array) -> Array:
+    running = shares.cumsum(1)
+    return (running <= draws[:, None] * running[:, -1:]).sum(1)
+
 
 def _read_rows(
     problem: Problem, request: PlanRequest, dense: _Dense, f: Array, g: Array, values: Array
@@ -191,9 +207,7 @@ def _read_rows(
         case PlanOp.TOP_K:
             best = np.argsort(-exponents, axis=1, kind="stable")[:, : request.width]
             return np.take_along_axis(plan, best, 1), best
-    running = rows.cumsum(1)
-    targets = (running <= values[:, None] * running[:, -1:]).sum(1)
-    return None, np.where(running[:, -1] > 0, targets, -1)
+    return None, np.where(rows.any(1), _locate(rows, values), -1)
 
 
 def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> Array:

@@ -6,7 +6,7 @@ steps. What it proposes is kept only if the objective rose, and the plain step i
 """
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,15 @@ class State(Protocol):
 S = TypeVar("S", bound=State)
 
 
+class Step(NamedTuple):
+    """An M-step. Vectors have a row for each component, as from `_change`."""
+
+    end: Parameters
+    vector: Array
+    gradient: Array
+    precondition: Callable[[Array], Array]  # Takes the gradient to about the vector.
+
+
 class Landscape(Protocol[S]):
     @property
     def is_exact(self) -> bool:
@@ -36,8 +45,7 @@ class Landscape(Protocol[S]):
     def evaluate(self, parameters: Parameters) -> S:
         """The E-step."""
 
-    def improve(self, state: S) -> Parameters:
-        """The M-step."""
+    def step_from(self, state: S) -> Step: ...
 
     def admit(self, parameters: Parameters) -> Parameters:
         """The nearest parameters that are allowed."""
@@ -56,11 +64,11 @@ def _change(state: State, to: Parameters) -> Array:
     return np.concatenate([weights, means, shapes.reshape(len(means), -1)], 1)
 
 
-def _moved(start: Parameters, change: Array) -> Parameters:
+def _moved(start: Parameters, vector: Array) -> Parameters:
     """With no variance multiplied or divided by more than 4, and no weight divided by more."""
     d, factors = start.means.shape[1], factorise(start.covariances)
-    means = start.means + transform(factors, change[:, 1 : 1 + d])
-    shapes = change[:, 1 + d :]
+    means = start.means + transform(factors, vector[:, 1 : 1 + d].clip(-10, 10))
+    shapes = vector[:, 1 + d :]
     shapes = shapes / (2 * np.sqrt(np.maximum(np.einsum("ij,ij->i", shapes, shapes), 1)))[:, None]
     if factors.ndim == 2:
         covariances = (factors * (1 + shapes)) ** 2
@@ -68,18 +76,19 @@ def _moved(start: Parameters, change: Array) -> Parameters:
         factors += factors @ shapes.reshape(factors.shape)
         covariances = factors @ factors.mT
     return Parameters(
-        np.maximum(start.weights + change[:, 0], start.weights / 4), means, covariances
+        np.maximum(start.weights + vector[:, 0], start.weights / 4), means, covariances
     )
 
 
-def _curvature(parameters: Parameters, width: int) -> Array:
-    """Of the complete log-likelihood, for each entry of a change."""
-    weights, d = np.maximum(parameters.weights, 1e-12), parameters.means.shape[1]
-    curvature = np.empty((len(weights), width))
+def step_of_em(state: State, end: Parameters) -> Step:
+    """Its curvature is that of the complete log-likelihood."""
+    vector, d = _change(state, end), end.means.shape[1]
+    weights = np.maximum(state.parameters.weights, 1e-12)
+    curvature = np.empty(vector.shape)
     curvature[:] = weights[:, None]
     curvature[:, 0] = 1 / weights
     curvature[:, 1 + d :] /= 2
-    return curvature
+    return Step(end, vector, curvature * vector, lambda gradient: gradient / curvature)
 
 
 class _Secants:
@@ -100,14 +109,14 @@ class _Secants:
         most = min(max(_MOST_REMEMBERED_BYTES // (2 * step.nbytes), 2), _MOST_MEMORIES)
         self.pairs = [*self.pairs[1 - most :], (step, fall, 1 / bend)]
 
-    def direction(self, gradient: Array, curvature: Array) -> Array:
+    def direction(self, gradient: Array, precondition: Callable[[Array], Array]) -> Array:
         shares, left = [], gradient
         for step, fall, inverse in reversed(self.pairs):
             shares.append(inverse * np.vdot(step, left))
             left = left - shares[-1] * fall
-        direction = left / curvature
+        direction = precondition(left)
         for _, fall, inverse in self.pairs[-1:]:
-            direction *= min(max(1 / (inverse * np.vdot(fall, fall / curvature)), 1), 8)
+            direction *= min(max(1 / (inverse * np.vdot(fall, precondition(fall))), 1), 8)
         for (step, fall, inverse), share in zip(self.pairs, reversed(shares), strict=True):
             direction += (share - inverse * np.vdot(fall, direction)) * step
         return direction
@@ -117,6 +126,16 @@ def _between(start: Parameters, end: Parameters, share: float) -> Parameters:
     return Parameters(*(p + share * (q - p) for p, q in zip(start, end, strict=True)))
 
 
+def _is_near_the_top(promise: float, gains: list[float], tol: float, is_exact: bool) -> bool:
+    """Directions that L-BFGS has yet to meet may hold far more than it promises, hence the margins.
+
+    Inexact steps gain by fits and starts, so there several must have gained little.
+    """
+    if max(300 * gains[-1], 1000 * promise) >= tol:
+        return promise < 1e-16
+    return is_exact or min(30 * sum(gains), 1e6 * promise) < tol
+
+
 def ascend(
     landscape: Landscape[S], state: S, tol: float, max_iter: int, record: Callable[[S], object]
 ) -> tuple[S, bool]:
@@ -124,21 +143,17 @@ def ascend(
 
     With tol=0 there are exactly `max_iter` steps, all plain.
     """
-    secants, last, gain, steps = _Secants(), None, np.inf, 0
+    secants, last, gains, steps = _Secants(), None, [np.inf], 0
     while True:
-        plain = landscape.improve(state)
-        step = _change(state, plain)
-        curvature = _curvature(state.parameters, step.shape[1])
-        gradient = curvature * step
-        slope = np.vdot(gradient, step)
+        plain, step, gradient, precondition = landscape.step_from(state)
+        slope = float(np.vdot(gradient, step))
         if slope > _NEAR or tol == 0:
             secants.pairs.clear()
         elif last is not None:
             secants.add(_change(last[0], state.parameters), last[1], gradient)
-        direction = secants.direction(gradient, curvature)
-        # Directions that it has yet to meet may hold far more than it promises, hence the margins.
-        promise = np.vdot(gradient, direction)
-        if steps > 0 and tol > 0 and (slope < 1e-16 or max(300 * gain, 1000 * promise) < tol):
+        direction = secants.direction(gradient, precondition) if secants.pairs else step
+        promise = float(np.vdot(gradient, direction))
+        if steps > 0 and tol > 0 and _is_near_the_top(promise, gains, tol, landscape.is_exact):
             return state, True
 
         leaps = [1, 0.3] if secants.pairs else []
@@ -154,7 +169,7 @@ def ascend(
             trial, steps = landscape.evaluate(proposal), steps + 1
             gain = landscape.rise(state, trial)
             if has_risen := gain > (slope / 8 if is_leap else 0):
-                last, state = (state, gradient), trial
+                last, state, gains = (state, gradient), trial, [*gains[-5:], gain]
             record(state)
             if has_risen:
                 break

@@ -14,7 +14,7 @@ DEFAULT_FLOOR = 1e-8
 class CovarianceRule(NamedTuple):
     spread: Array  # Of each column.
     kind: str = "full"
-    floor: float = DEFAULT_FLOOR
+    floor: Array = DEFAULT_FLOOR  # One number, or for full covariances one each.
     ridge: float = 0.0
 
     @property
@@ -42,23 +42,34 @@ class CovarianceRule(NamedTuple):
     def allowed(self, covariances: Array, weights: Array) -> Array:
         return self.floored(self._of_kind(covariances, weights))
 
+    def least(self, covariances: Array) -> Array:
+        """(K, 1): the floor under full covariances."""
+        # Float64 cannot factorise a matrix whose eigenvalues span much more than this.
+        return np.maximum(self.floor, 1e-13 * (diagonals(covariances) / self.spread**2).sum(1))[
+            :, None
+        ]
+
+    def holds(self, covariances: Array) -> bool:
+        """Whether full covariances are above the floor."""
+        lowered = covariances.copy()
+        np.einsum("kii->ki", lowered)[...] -= self.least(covariances) * self.spread**2
+        try:
+            np.linalg.cholesky(lowered)
+        except np.linalg.LinAlgError:
+            return False
+        return True
+
     def floored(self, covariances: Array) -> Array:
         """With no variance, in units of the columns' spreads, below the floor.
 
         Raising the eigenvalues is the exact M-step under that constraint, so EM still climbs.
         """
-        variance = self.spread**2
         if covariances.ndim == 2:
-            least = variance.mean() if self.kind == "spherical" else variance
-            return np.maximum(covariances, self.floor * least)
-        # Float64 cannot factorise a matrix whose eigenvalues span much more than this.
-        least = np.maximum(self.floor, 1e-13 * (diagonals(covariances) / variance).sum(1))[:, None]
-        lowered = covariances.copy()
-        np.einsum("kii->ki", lowered)[...] -= least * variance
-        try:
-            np.linalg.cholesky(lowered)
-        except np.linalg.LinAlgError:
-            eigenvalues, vectors = np.linalg.eigh(covariances / np.outer(self.spread, self.spread))
-            lift = self.spread[:, None] * vectors * np.sqrt((least - eigenvalues).clip(0))[:, None]
-            return covariances + lift @ lift.mT
-        return covariances
+            units = (self.spread**2).mean() if self.kind == "spherical" else self.spread**2
+            return np.maximum(covariances, self.floor * units)
+        if self.holds(covariances):
+            return covariances
+        eigenvalues, vectors = np.linalg.eigh(covariances / np.outer(self.spread, self.spread))
+        lacking = (self.least(covariances) - eigenvalues).clip(0)
+        lift = self.spread[:, None] * vectors * np.sqrt(lacking)[:, None]
+        return covariances + lift @ lift.mT

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastot.arrays import Array
 from fastot.mixture import outliers
-from fastot.mixture.ascent import ascend
+from fastot.mixture.ascent import Step, ascend, step_of_em
 from fastot.mixture.covariance import CovarianceRule
 from fastot.mixture.parameters import Parameters, Statistics
 from fastot.mixture.points import Points
@@ -53,6 +53,9 @@ class Em:
         covariances[is_empty] = state.parameters.covariances[is_empty]
         self.rule.widen(covariances, ~is_empty)
         return Parameters(mass / mass.sum(), centres, self.rule.allowed(covariances, mass))
+
+    def step_from(self, state: _State) -> Step:
+        return step_of_em(state, self.improve(state))
 
     def admit(self, parameters: Parameters) -> Parameters:
         weights, means, covariances = parameters

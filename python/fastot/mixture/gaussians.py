@@ -23,7 +23,10 @@ from fastot.backends.interface import Backend
 from fastot.errors import check_finite, first_index, place
 from fastot.memory import check_fits, host_memory
 from fastot.mixture.parameters import invert_lower
+from fastot.mixture.rows import spans
 from fastot.transport.inputs import broadcast_batches
+
+_ENTRIES_AT_A_TIME = 1 << 20
 
 
 class Gaussians(NamedTuple):
@@ -86,12 +89,39 @@ def require_regular(name: str, covariances: Array, need: str) -> None:
             )
 
 
-def w2_squared(first: Gaussians, second: Gaussians, overlaps: Array) -> Array:
-    traces = (first.roots**2).sum((-2, -1)) + (second.roots**2).sum((-2, -1))
-    shapes = traces - 2 * overlaps
+def _squares(matrices: Array) -> Array:
+    return np.einsum("...ij,...ij->...", matrices, matrices)
+
+
+def aligned_gaps(first: Array, second: Array, rotations: Array) -> Array:
+    """|L0 - L1 V U'|², the shapes' part of W2², with nothing to cancel."""
+    turned = second @ rotations
+    gaps = _squares(first - turned)
+    # What is left of equal shapes is rounding.
+    return gaps * (gaps > 1e-28 * first.shape[-1] * _squares(turned))
+
+
+def w2_squared(first: Gaussians, second: Gaussians, backend: Backend) -> Array:
+    traces = _squares(first.roots) + _squares(second.roots)
+    shapes = np.asarray(traces - 2 * backend.align(first.roots, second.roots, False)[0])
+    if (are_close := shapes < 1e-4 * traces).any():
+        d = first.roots.shape[-1]
+        roots = [np.broadcast_to(side.roots, (*shapes.shape, d, d)) for side in (first, second)]
+        close = np.argwhere(np.atleast_1d(are_close))
+        for span in spans(0, len(close), _ENTRIES_AT_A_TIME // (d * d) + 1):
+            which = tuple(close[span].T)
+            source, target = (r[which] if shapes.ndim else r[None] for r in roots)
+            gaps, differ = np.zeros(len(source)), (source != target).any((1, 2))
+            source, target = source[differ], target[differ]
+            rotations = backend.align(source, target, True)[1]
+            # The part of a singular second shape that the first does not see is not turned at all.
+            unseen = _squares(target - target @ rotations @ rotations.mT)
+            gaps[differ] = aligned_gaps(source, target, rotations) + unseen * (
+                unseen > 1e-26 * _squares(target)
+            )
+            np.atleast_1d(shapes)[which] = gaps
     shift = first.means - second.means
-    # What is left of equal shapes is rounding, of either sign.
-    return (shift * shift).sum(-1) + shapes * (shapes > 4e-15 * traces)
+    return np.einsum("...i,...i->...", shift, shift) + shapes
 
 
 def affine_maps(first: Gaussians, second: Gaussians, backend: Backend) -> tuple[Array, Array]:
@@ -160,8 +190,8 @@ def gaussian_w2_squared(
     """
     origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
     first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=False)
-    overlaps, _ = choose_backend(backend, origin).on_host().align(first.roots, second.roots, False)
-    return export(np.asarray(w2_squared(first, second, overlaps), dtype), origin)
+    squares = w2_squared(first, second, choose_backend(backend, origin).on_host())
+    return export(np.asarray(squares, dtype), origin)
 
 
 def gaussian_map(

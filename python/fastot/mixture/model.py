@@ -12,7 +12,6 @@ from fastot.arrays import (
     Origin,
     as_floats,
     common_origin,
-    contiguous,
     export,
     host_float64,
     is_half,
@@ -25,6 +24,7 @@ from fastot.errors import as_count, check_finite, check_weights, refuse_entries
 from fastot.memory import check_fits, host_memory
 from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regular
 from fastot.mixture.parameters import Parameters, components_of, in_full
+from fastot.mixture.rows import as_rows
 from fastot.storage import Stored
 
 
@@ -186,9 +186,7 @@ class GaussianMixture(Stored):
         origin = common_origin(x=x)
         engine = choose_backend(backend, origin)
         x = engine.put(self._as_points(x))
-        if x.ndim > 2 and not x.flags.c_contiguous:
-            x = contiguous(x, x.dtype)
-        rows = x.reshape(-1, self.dimension)
+        rows = as_rows(x)
         tail = () if output in ("log_prob", "labels") else (self.n_components,)
         dtype = np.int64 if output == "labels" else x.dtype
         out = engine.result("the result", (len(rows), *tail), dtype, "pass the points in parts")

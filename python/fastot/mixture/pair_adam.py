@@ -42,6 +42,7 @@ class PairObjective:
     def __init__(self, sizes: tuple[int, int], d: int, penalty: Penalty, backend: Backend):
         self.term = TransportTerm(sizes, penalty, backend)
         self.sides = self.term.sides
+        self.converged = True  # The last solve for `terms`.
         self._d = d
         self._diagonal = slice(1 + d, None, d + 1)
         self._identity = np.eye(d)
@@ -96,14 +97,14 @@ class PairObjective:
     def terms(self, pair: Pair, statistics: Statistics) -> tuple[float, float, float]:
         """Q0, Q1 and T."""
         q = expected_terms(statistics, pair.log_weights, pair.means, invert_lower(pair.factors))
-        value = self.term.couple(pair.weights, pair.means, pair.factors, rotate=False).value
+        value, self.converged, *_ = self.term.couple(pair.weights, pair.means, pair.factors)
         return q[self.sides[0]].sum(), q[self.sides[1]].sum(), value
 
     def gradient(self, table: Array, statistics: Statistics) -> Array:
         """In the table's entries; zero in those that are not free."""
         (weights, _, means, factors), term, d = self.unpack(table), self.term, self._d
         coupling = term.couple(weights, means, factors)
-        _, mean_pull, factor_pull = term.pulls(coupling, means, factors)
+        mean_pull, factor_pull = term.pulls(coupling, means, factors)
         whiteners = invert_lower(factors)
         first, second = whitened(statistics, means, whiteners)
         second -= statistics.mass[:, None, None] * self._identity
@@ -194,4 +195,4 @@ class Adam(NamedTuple):
             )
         second = starts[1] if lock_gmm1 else objective.parameters(pair, 1)
         fitted, masses = [objective.parameters(pair, 0), second], [side.mass for side in sides]
-        return PairRun(fitted, masses, history, converged and objective.term.all_converged)
+        return PairRun(fitted, masses, history, converged and objective.converged)

@@ -1,8 +1,8 @@
 """The pair fit's own method, whose steps are in each component's whitened coordinates.
 
-The M-step is one Newton step on Q0 + Q1 - weight T. The weights' part is in pair_weights.py. For a
-mean or a covariance, the curvature is Q's plus a bound on T's. In the eigenvectors of L'L both are
-diagonal, so the step needs no rate and knows no units. Without the penalty it is EM's.
+The M-step is one approximate Newton step on Q0 + Q1 - weight T, so it needs no rate and knows no
+units. Without the penalty it is EM's. The weights' part is in pair_weights.py, and the
+rest's curvature in pair_curvature.py.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,9 @@ import numpy as np
 
 from fastot.arrays import Array
 from fastot.backends.interface import Components
-from fastot.mixture.ascent import ascend
-from fastot.mixture.covariance import CovarianceRule
+from fastot.mixture.ascent import Step, ascend
+from fastot.mixture.covariance import DEFAULT_FLOOR, CovarianceRule
+from fastot.mixture.pair_curvature import Curvature
 from fastot.mixture.pair_penalty import (
     Coupling,
     PairRun,
@@ -24,7 +25,7 @@ from fastot.mixture.pair_penalty import (
     whitened,
 )
 from fastot.mixture.pair_weights import best_weights
-from fastot.mixture.parameters import Parameters, Statistics, components_of
+from fastot.mixture.parameters import Parameters, Statistics, components_of, diagonals, transform
 from fastot.mixture.points import Points
 
 
@@ -37,6 +38,32 @@ class _State(NamedTuple):
     objective: float
 
 
+class _Floor:
+    """The directions in which a step would pass the floor. There it goes just to the floor."""
+
+    def __init__(self, rule: CovarianceRule, covariances: Array, whiteners: Array, step: Array):
+        variances, axes = np.linalg.eigh(covariances / np.outer(rule.spread, rule.spread))
+        variances = np.maximum(variances, least := rule.least(covariances))
+        axes = whiteners @ (rule.spread[:, None] * axes * np.sqrt(variances)[:, None])
+        self._start = step.shape[1] - axes[0].size
+        wanted, most = diagonals(axes.mT @ self._shapes(step, axes) @ axes), least / variances - 1
+        normals = axes * (wanted < most)[:, None]
+        self._projectors = normals @ normals.mT
+        self.descent = np.zeros(step.shape)
+        self.descent[:, self._start :] = (normals * most[:, None] @ normals.mT).reshape(
+            len(step), -1
+        )
+
+    def _shapes(self, vector: Array, like: Array) -> Array:
+        return vector[:, self._start :].reshape(like.shape)
+
+    def along(self, vector: Array) -> Array:
+        across = self._projectors @ self._shapes(vector, self._projectors) @ self._projectors
+        vector = vector.copy()
+        vector[:, self._start :] -= across.reshape(len(vector), -1)
+        return vector
+
+
 class _Landscape:
     is_exact = False
 
@@ -47,6 +74,7 @@ class _Landscape:
         sizes = len(starts[0].weights), len(starts[1].weights)
         self.term = TransportTerm(sizes, penalty, clouds[0].backend.on_host())
         self.rule = CovarianceRule(np.minimum(clouds[0].spread, clouds[1].spread))
+        self.counts = np.repeat([points.count for points in clouds], sizes)
         self.locked = starts[1] if lock else None
         self.locked_statistics = clouds[1].statistics(starts[1].components()) if lock else None
 
@@ -63,39 +91,79 @@ class _Landscape:
         objective = statistics.log_likelihood - self.term.penalty.weight * coupling.value
         return _State(parameters, both.whiteners, factors, statistics, coupling, objective)
 
-    def improve(self, state: _State) -> Parameters:
+    def step_from(self, state: _State) -> Step:
         (weights, means, covariances), whiteners, factors, statistics, coupling, _ = state
-        stiffness, mean_pull, factor_pull = self.term.pulls(coupling, means, factors)
-        variances, axes = np.linalg.eigh(factors.mT @ factors)
-        variances, roots = np.maximum(variances, 1e-200), factors @ axes
-        first, second = whitened(statistics, means, axes.mT @ whiteners)
-        # Both ends of a spring move at once, unless one is locked.
-        springs = (1 if self.locked else 2) * stiffness[:, None] * variances
-        mass = statistics.mass[:, None] + 1e-200
-        shift = (first + roots.mT @ mean_pull[:, :, None]) / (mass + springs)[:, :, None]
-
-        # The gradient is taken at the new mean, as EM's is.
-        moved = shift * (first - mass[:, None] * shift / 2).mT
-        pull = roots.mT @ factor_pull @ axes / 2 - moved
-        slopes = second + pull + pull.mT - mass[:, None] * np.eye(means.shape[1])
-        shared = 2 / (1 / (springs + 1e-200)[:, None] + 1 / (springs + 1e-200)[:, :, None])
-        change = slopes / (mass[:, None] + shared)
-        return self.admit(
-            Parameters(
-                best_weights(mass[:, 0], weights, coupling, self.term.penalty, bool(self.locked)),
-                means + (roots @ shift)[:, :, 0],
-                covariances + roots @ change @ roots.mT,
-            )
+        penalty, is_locked, d = self.term.penalty, self.locked is not None, means.shape[1]
+        self.rule = self.rule._replace(floor=self._floors(state))
+        mean_pull, factor_pull = self.term.pulls(coupling, means, factors)
+        curvature = Curvature(
+            weights, statistics.mass, factors, factor_pull, coupling, penalty.weight, is_locked
         )
+        turn, mass = curvature.to_axes, statistics.mass[:, None, None]
+        roots, whiteners = factors @ turn.mT, turn @ whiteners
+        first, second = whitened(statistics, means, whiteners)
+        mean_slopes = first + roots.mT @ mean_pull[:, :, None]
+        shift = mean_slopes / curvature.of_means
+        # The covariance's gradient is taken at the new mean, as EM's is.
+        pull = roots.mT @ factor_pull @ turn.mT / 2 - shift * (first - mass * shift / 2).mT
+        slopes = (second + pull + pull.mT - mass * np.eye(d)) / 2
 
-    def admit(self, parameters: Parameters) -> Parameters:
-        weights = np.maximum(parameters.weights, 1e-16)
+        best = self._normalised(
+            best_weights(statistics.mass, weights, coupling, penalty, is_locked)
+        )
+        weight_slopes = (best - weights) / np.maximum(weights, 1e-12)
+        gradient = curvature.off_axes(weight_slopes[:, None], mean_slopes, slopes)
+        if is_locked:
+            gradient[self.term.sides[1]] = 0
+
+        def end_of(vector: Array) -> Parameters:
+            moved = factors @ vector[:, 1 + d :].reshape(factors.shape) @ factors.mT
+            return Parameters(
+                best, means + transform(factors, vector[:, 1 : 1 + d]), covariances + moved
+            )
+
+        vector = curvature.divide(gradient)
+        if self.rule.holds((end := end_of(vector)).covariances):
+            return Step(self._settled(end), vector, gradient, curvature.divide)
+        floor = _Floor(self.rule, covariances, state.whiteners, vector)
+        gradient = floor.along(gradient)
+        vector = floor.along(curvature.divide(gradient)) + floor.descent
+        gradient += floor.descent * mass[:, 0] / 2
+        end = self.admit(end_of(vector))
+        return Step(end, vector, gradient, lambda v: floor.along(curvature.divide(floor.along(v))))
+
+    def _normalised(self, weights: Array) -> Array:
+        weights = np.maximum(weights, 1e-16)
         for side in self.term.sides:
             weights[side] /= weights[side].sum()
-        allowed = Parameters(weights, parameters.means, self.rule.floored(parameters.covariances))
-        for array, given in zip(allowed, self.locked or (), strict=False):
+        return weights
+
+    def _floors(self, state: _State) -> Array:
+        """A component that is heavy only for its partners' sake may hold a stray point or two.
+        Closing in on those would gain without bound, so it may not get much thinner than they are.
+        """
+        (weights, _, covariances), mass = state.parameters, state.statistics.mass
+        is_hollow = (mass * self.counts < covariances.shape[1] + 1) & (weights > 2 * mass)
+        if not is_hollow.any():
+            return DEFAULT_FLOOR
+        thinnest = np.linalg.eigvalsh(covariances / np.outer(self.rule.spread, self.rule.spread))[
+            :, 0
+        ]
+        (left, right), plan = self.term.sides, state.coupling.plan + 1e-300
+        partners = np.r_[plan @ thinnest[right] / plan.sum(1), thinnest[left] @ plan / plan.sum(0)]
+        return np.maximum(is_hollow * np.minimum(thinnest, partners / 4), DEFAULT_FLOOR)
+
+    def admit(self, parameters: Parameters) -> Parameters:
+        return self._settled(
+            parameters._replace(covariances=self.rule.floored(parameters.covariances))
+        )
+
+    def _settled(self, parameters: Parameters) -> Parameters:
+        weights, means, covariances = parameters
+        settled = Parameters(self._normalised(weights), means, (covariances + covariances.mT) / 2)
+        for array, given in zip(settled, self.locked or (), strict=False):
             array[self.term.sides[1]] = given
-        return allowed
+        return settled
 
     def rise(self, state: _State, trial: _State) -> float:
         return trial.objective - state.objective
@@ -127,4 +195,4 @@ def fit_by_newton_steps(
     state, converged = ascend(landscape, before, tol, max_iter, record)
     fitted = [Parameters(*(array[side] for array in state.parameters)) for side in sides]
     masses = [state.statistics.mass[side] for side in sides]
-    return PairRun(fitted, masses, history, converged and landscape.term.all_converged)
+    return PairRun(fitted, masses, history, converged and state.coupling.converged)

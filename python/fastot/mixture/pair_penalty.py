@@ -7,7 +7,7 @@ import numpy as np
 
 from fastot.arrays import Array
 from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Stopping
-from fastot.mixture.gaussians import Gaussians, w2_squared
+from fastot.mixture.gaussians import aligned_gaps
 from fastot.mixture.parameters import LOG_2PI, Parameters, Statistics, diagonals
 from fastot.mixture.transport import tight_tolerance
 from fastot.transport.inputs import DEFAULT_MAX_ITER
@@ -25,7 +25,9 @@ class Penalty(NamedTuple):
 
 class Coupling(NamedTuple):
     value: float
+    converged: bool
     cost: Array
+    gaps: Array  # The shapes' part of the cost.
     plan: Array
     potentials: Array
     rotations: Array  # (K0, K1, d, d): each turns a second factor closest to a first.
@@ -42,7 +44,7 @@ class TransportTerm:
     def __init__(self, sizes: tuple[int, int], penalty: Penalty, backend: Backend):
         self.sides = slice(0, sizes[0]), slice(sizes[0], sum(sizes))
         self.penalty = penalty
-        self.all_converged = True
+
         self._backend = backend
         self._problem = Problem(
             (), *sizes, "given", np.empty(sizes), None, None, None, *penalty[1:]
@@ -50,20 +52,22 @@ class TransportTerm:
         self._solution = backend.new_solution(self._problem, np.float64)
         self._warm_start: Array | None = None
 
-    def couple(self, weights: Array, means: Array, factors: Array, rotate: bool = True) -> Coupling:
+    def couple(self, weights: Array, means: Array, factors: Array) -> Coupling:
         """Solves between the weights, from the last solution."""
         (left, right), problem, solution = self.sides, self._problem, self._solution
-        source = Gaussians(means[left, None], factors[left, None])
-        target = Gaussians(means[right], factors[right])
-        overlaps, rotations = self._backend.align(source.roots, target.roots, rotate)
-        cost = problem.x = w2_squared(source, target, overlaps)
+        rotations = self._backend.align(factors[left, None], factors[right], True)[1]
+        gaps, shifts = (
+            aligned_gaps(factors[left, None], factors[right], rotations),
+            means[left, None] - means[right],
+        )
+        cost = problem.x = np.einsum("kli,kli->kl", shifts, shifts) + gaps
         a, b = problem.a, problem.b = weights[left], weights[right]
         tol = tight_tolerance(cost, problem.reg)
         stopping = Stopping(tol, tol, DEFAULT_MAX_ITER if problem.reg else 2**61)
         summary = self._backend.solve(problem, stopping, self._warm_start, solution, None)
         if summary.status:
             raise ValueError(DIVERGED)
-        self.all_converged &= not summary.missed
+
         f, g = solution.f, solution.g
         self._warm_start = g.copy()
         if problem.reg:
@@ -74,7 +78,10 @@ class TransportTerm:
             plan = np.empty((len(a), len(b)))
             request = PlanRequest(PlanOp.ENTRIES, False, f, g, None, len(b), plan, None)
             read_sparse_plan(problem, solution, request)
-        return Coupling(float(solution.value), cost, plan, np.concatenate([f, g]), rotations)
+        potentials = np.concatenate([f, g])
+        return Coupling(
+            float(solution.value), not summary.missed, cost, gaps, plan, potentials, rotations
+        )
 
     def weight_slopes(self, coupling: Coupling, weights: Array) -> Array:
         """T's gradient in each side's weights, less its mean: by the envelope theorem."""
@@ -86,18 +93,17 @@ class TransportTerm:
             slopes.append(potential - weights[side] @ potential)
         return np.concatenate(slopes)
 
-    def pulls(self, coupling: Coupling, means: Array, factors: Array) -> tuple[Array, Array, Array]:
-        """Each component's stiffness, and the gradient of -weight T in its mean and its factor."""
+    def pulls(self, coupling: Coupling, means: Array, factors: Array) -> tuple[Array, Array]:
+        """The gradient of -weight T in each component's mean and factor."""
         left, right = self.sides
         flow = 2 * self.penalty.weight * coupling.plan
-        stiffness = np.concatenate([flow.sum(1), flow.sum(0)])
+        own = np.concatenate([flow.sum(1), flow.sum(0)])[:, None]
         turns = flow[:, :, None, None] * coupling.rotations
         towards_means = np.concatenate([flow @ means[right], flow.T @ means[left]])
         towards_factors = np.concatenate(
             [(factors[right] @ turns).sum(1), (turns @ factors[left, None].mT).sum(0).mT]
         )
-        own = stiffness[:, None]
-        return stiffness, towards_means - own * means, towards_factors - own[:, None] * factors
+        return towards_means - own * means, towards_factors - own[:, None] * factors
 
 
 def stack_statistics(first: Statistics, second: Statistics) -> Statistics:

@@ -91,4 +91,6 @@ def best_weights(
         else:
             break
         plan, slopes, (marginals, found, _) = trial, ahead, moved
-    return found
+    # A held side takes the plan's own sums: the least gap between the sides could cost very much.
+    plan = plan * (plan > _LEAST)
+    return np.where(plans.rho == _STIFFEST, np.concatenate([plan.sum(1), plan.sum(0)]), found)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastot.arrays import Array, as_floats, is_plain, to_host
+from fastot.arrays import Array, as_floats, contiguous, is_plain, to_host
 from fastot.backends.interface import Backend
 
 _BLOCK_ENTRIES = 1 << 22
@@ -13,6 +13,13 @@ _BLOCK_ENTRIES = 1 << 22
 
 def spans(begin: int, end: int, length: int) -> Iterator[slice]:
     return (slice(start, min(start + length, end)) for start in range(begin, end, length))
+
+
+def as_rows(points: Array) -> Array:
+    """Points (..., d) as (n, d)."""
+    if points.ndim > 2 and not points.flags.c_contiguous:
+        points = contiguous(points, points.dtype)
+    return points.reshape(-1, points.shape[-1])
 
 
 class Rows:

@@ -1,10 +1,13 @@
 """A first mixture, from k-means++ on a sample, in units of each column's spread."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from fastot.arrays import Array
+from fastot.backends import CPU
+from fastot.mixture.covariance import CovarianceRule
 from fastot.mixture.parameters import Parameters, in_full
 from fastot.mixture.points import Points
 from fastot.sampling import draw
@@ -89,7 +92,21 @@ def starting_mixture(
     return sample.mixture(sample.settle(sample.seed(k, rng)), diagonal)
 
 
-def mixture_around(points: Points, means: Array, diagonal: bool) -> Parameters:
-    """Weights and covariances for these means, from the points nearest to each."""
-    centres = ((means - points.median) / points.spread).clip(-1e12, 1e12).astype(np.float32)
-    return _Sample(points, len(means)).mixture(centres, diagonal)._replace(means=means)
+def start_around(
+    x: Array, weights: Any, k: int, means: Array | bool, kind: str, rng: np.random.Generator
+) -> Parameters:
+    """A start around these means; or with True around random points; or with False as usual."""
+    points = Points.from_arrays("X", x, "sample_weight", weights, CPU)
+    points.check_enough_for(k)
+    rule, sample = CovarianceRule(points.spread, kind), _Sample(points, k)
+    if isinstance(means, bool):
+        distinct = np.unique(sample.x, axis=0)
+        centres = (
+            rng.choice(distinct, k, replace=len(distinct) < k)
+            if means
+            else sample.settle(sample.seed(k, rng))
+        )
+    else:
+        centres = ((means - points.median) / points.spread).clip(-1e12, 1e12).astype(np.float32)
+    start = sample.mixture(centres, rule.is_diagonal)
+    return start._replace(covariances=rule.allowed(start.covariances, start.weights))

@@ -1,23 +1,25 @@
 """Transport between two mixtures, with squared Gaussian W2 between components as the cost."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fastot.arrays import HOST, Array, common_origin, export, to_host
 from fastot.backends import CPU, NUMPY, choose_backend
+from fastot.backends.interface import AffineMaps, Backend, PointOutputs
 from fastot.errors import as_number, check_finite
-from fastot.mixture.gaussians import affine_maps, w2_squared
+from fastot.mixture.gaussians import Gaussians, affine_maps, w2_squared
 from fastot.mixture.model import GaussianMixture
 from fastot.mixture.parameters import Parameters
+from fastot.mixture.rows import as_rows, spans
 from fastot.storage import Stored
 from fastot.transport.auto_reg import auto_reg
 from fastot.transport.inputs import make_problem
+from fastot.transport.metrics import paired_costs
 from fastot.transport.result import Transport
 from fastot.transport.solve import Reg, Unbalanced, solve
-
-_POINTS_AT_A_TIME = 1 << 14
 
 
 def tight_tolerance(cost: Array, reg: float) -> float:
@@ -48,7 +50,7 @@ class MixtureTransport(Stored):
 
     @property
     def value(self) -> Array:
-        """The transport value between the two weight vectors, which tends to MW2² with `reg`."""
+        """The transport value between the two weight vectors, which at reg 0 is MW2²."""
         return self._export("value")
 
     @property
@@ -76,38 +78,64 @@ class MixtureTransport(Stored):
         """The steps that the solve took."""
         return self._export("n_iter")
 
-    def map(self, x: Any, rng: Any = None) -> Array:
+    def map(self, x: Any, rng: Any = None, *, backend: str | None = None) -> Array:
         """Carry points (..., d) from the first mixture to the second.
 
         Each pair of components has an affine map. Without `rng` the result is their mean, given
         the point; with a NumPy generator or a seed, one of them is drawn for each point.
         """
         origin = common_origin(x=x)
-        points = to_host(self.gmm0._as_points(x))
-        check_finite("x", points)
-        source, target = self.gmm0._gaussians, self.gmm1._gaussians
-        self.gmm0._require_density()
-        linear, _ = affine_maps(source.against_all(), target, CPU)
-        onward = self._coupling.average(np.eye(len(target.means)))
-        rng = None if rng is None else np.random.default_rng(rng)
-        rows = points.reshape(-1, points.shape[-1])
-        out = np.empty(rows.shape, rows.dtype)
-        mean_linear, mean_target = np.einsum("kl,klij->kij", onward, linear), onward @ target.means
-        for start in range(0, len(rows), _POINTS_AT_A_TIME):
-            part = rows[start : start + _POINTS_AT_A_TIME].astype(np.float64)
-            shares = self.gmm0.responsibilities(part)
-            if rng is None:
-                moved = shares @ mean_target
-                for share, mean, matrix in zip(shares.T, source.means, mean_linear, strict=True):
-                    moved += share[:, None] * ((part - mean) @ matrix)
-            else:
-                k = _draw_columns(shares, rng)
-                j = _draw_columns(onward[k], rng)
-                moved = target.means[j] + np.einsum(
-                    "pij,pj->pi", linear[k, j], part - source.means[k]
-                )
-            out[start : start + len(part)] = moved
+        engine = choose_backend(backend, origin)
+        points = self.gmm0._as_points(x)
+        rows = as_rows(engine.put(points))
+        maps = self._maps if rng is None else self._pair_maps
+        tables = AffineMaps(*map(engine.put, maps))
+        out = engine.result("the result", rows.shape, rows.dtype, "pass the points in parts")
+        rng, components = None if rng is None else np.random.default_rng(rng), self.gmm0._components
+        for span in spans(0, len(rows), engine.mapped_at_a_time // self.gmm0.n_components + 1):
+            block = rows[span]
+            shares = engine.empty((len(block), self.gmm0.n_components), np.float64)
+            sums = engine.evaluate_mixture(
+                block, None, components, PointOutputs(responsibilities=shares), None
+            )
+            if math.isnan(sums[0]):
+                check_finite("x", to_host(points))
+            draws = None if rng is None else engine.put(rng.random((len(block), 2)))
+            engine.map_points(block, shares, tables, draws, out[span])
         return export(out.reshape(points.shape), origin)
+
+    @cached_property
+    def _pair_maps(self) -> AffineMaps:
+        """For each source component, its partners' maps, padded to the same number."""
+        self.gmm0._require_density()
+        (_, means0, covariances0), (_, means1, covariances1) = (
+            self.gmm0._parameters,
+            self.gmm1._parameters,
+        )
+        onward = self._coupling.average(np.eye(len(means1)))
+        count = (onward > 1e-17).sum(1).max()
+        partners = np.argsort(-onward, axis=1, kind="stable")[:, :count]
+        if covariances0.ndim == covariances1.ndim == 2:
+            linear = np.sqrt(covariances1[partners] / covariances0[:, None])[..., None] * np.eye(
+                means0.shape[1]
+            )
+        else:
+            target = Gaussians(*(array[partners] for array in self.gmm1._gaussians))
+            linear = affine_maps(self.gmm0._gaussians.against_all(), target, CPU)[0]
+        shares = np.take_along_axis(onward, partners, 1)
+        return AffineMaps(*map(np.ascontiguousarray, (means0, linear, means1[partners], shares)))
+
+    @cached_property
+    def _maps(self) -> AffineMaps:
+        """For each source component, the mean of those."""
+        sources, linear, targets, shares = self._pair_maps
+        mean_linear = np.einsum("kl,klij->kij", shares, linear, order="C")[:, None]
+        return AffineMaps(
+            sources, mean_linear, shares[:, None] @ targets, np.ones((len(shares), 1))
+        )
+
+    def _state(self) -> dict[str, Any]:
+        return {"gmm0": self.gmm0, "gmm1": self.gmm1, "_coupling": self._coupling}
 
     def interpolate(self, t: float) -> GaussianMixture:
         """The mixture at time t from 0 to 1, with a component for each pair that has mass."""
@@ -132,9 +160,12 @@ class MixtureTransport(Stored):
         )
 
 
-def _draw_columns(probabilities: Array, rng: np.random.Generator) -> Array:
-    running = probabilities.cumsum(1)
-    return (running <= rng.random((len(running), 1)) * running[:, -1:]).sum(1)
+def _costs(gmm0: GaussianMixture, gmm1: GaussianMixture, backend: Backend) -> Array:
+    if gmm0._parameters.covariances.ndim == 3 or gmm1._parameters.covariances.ndim == 3:
+        return w2_squared(gmm0._gaussians.against_all(), gmm1._gaussians, backend)
+    # Between diagonal Gaussians, W2 is the distance between their means and deviations.
+    first, second = (np.hstack([gmm._parameters.means, gmm._factors[0]]) for gmm in (gmm0, gmm1))
+    return np.array([paired_costs(row, second, "sqeuclidean") for row in first])
 
 
 def solve_gmm(
@@ -147,7 +178,8 @@ def solve_gmm(
 ) -> MixtureTransport:
     """Transport one mixture onto another, component by component.
 
-    `reg` and `unbalanced` are as in `solve`, in the units of a squared distance.
+    `reg` and `unbalanced` are as in `solve`, in the units of a squared distance. With reg=0 the
+    value is MW2², the squared distance between mixtures of Delon and Desolneux (2020).
 
     Example:
         >>> narrow = fastot.GaussianMixture([0.5, 0.5], [0.0, 10.0], [1.0, 1.0])
@@ -165,8 +197,7 @@ def solve_gmm(
             f"gmm0 has dimension {gmm0.dimension} and gmm1 has {gmm1.dimension}: they must agree"
         )
     host = choose_backend(backend, HOST).on_host()
-    source, target = gmm0._gaussians.against_all(), gmm1._gaussians
-    cost = w2_squared(source, target, host.align(source.roots, target.roots, False)[0])
+    cost = _costs(gmm0, gmm1, host)
     weights = gmm0._parameters.weights, gmm1._parameters.weights
     problem = make_problem("given", cost, None, *weights, reg, unbalanced, False, host)
     reg = auto_reg(problem, host) if math.isnan(problem.reg) else problem.reg
