@@ -37,10 +37,8 @@ def main(path: Path, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     spread = [x + rng.uniform(-0.5, 0.5, x.shape) / 255 for x in (x0, x1)]
     begin = time.perf_counter()
-    starts = [fastot.fit_gmm(x, 8, tol=1e-3, rng=0).gmm for x in spread]
-    fit = fastot.fit_gmm_pair(
-        *spread, starts, reg=0.01, weight_transport=1, method="adam", tol=1e-3
-    )
+    starts = [fastot.fit_gmm(x, 8, tol=1e-2, rng=0).gmm for x in spread]
+    fit = fastot.fit_gmm_pair(*spread, starts, reg=0.01, weight_transport=0.1, tol=1e-3)
     print(
         f"Distance between the coupled mixtures of all {len(x0):,} pixels of each: "
         f"{fit.transport.value:.4f} ({time.perf_counter() - begin:.2f} s)"

@@ -14,6 +14,8 @@ import fastot
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+os.environ.setdefault("MPLBACKEND", "agg")
+
 ROOT = Path(__file__).parent.parent
 CALLS = (
     "solve",

@@ -1,6 +1,7 @@
 """The examples in the docstrings, the README and examples/ run."""
 
 import doctest
+import pkgutil
 import re
 import runpy
 
@@ -8,12 +9,18 @@ import numpy as np
 import pytest
 
 import fastot
+import fastot.plot
 from conftest import ROOT
 
+PUBLIC = [f"fastot:{name}" for name in fastot.__all__ if name != "__version__"]
+PUBLIC += [f"fastot.plot:{name}" for name in fastot.plot.__all__] + [
+    "fastot.sklearn:GaussianMixture"
+]
 
-@pytest.mark.parametrize("name", [n for n in fastot.__all__ if ">>>" in getattr(fastot, n).__doc__])
+
+@pytest.mark.parametrize("name", [n for n in PUBLIC if ">>>" in pkgutil.resolve_name(n).__doc__])
 def test_docstrings(name):
-    text = getattr(fastot, name).__doc__
+    text = pkgutil.resolve_name(name).__doc__
     test = doctest.DocTestParser().get_doctest(text, {"np": np, "fastot": fastot}, name, None, 0)
     assert doctest.DocTestRunner().run(test).failed == 0
 
@@ -50,3 +57,11 @@ def test_the_demo_gives_one_photograph_the_colours_of_the_other(tmp_path, capsys
 def test_digits_are_classified_and_clustered(capsys):
     accuracy, agreement = runpy.run_path(ROOT / "examples/digits.py")["main"](300)
     assert accuracy > 0.9 and agreement > 0.5 and f"{accuracy:.1%}" in capsys.readouterr().out
+
+
+def test_reweighting_matches_each_cluster_with_itself(tmp_path):
+    fits = runpy.run_path(ROOT / "examples/coupled_mixtures.py")["main"](
+        tmp_path / "picture.png", 600
+    )
+    assert [(fit.transport.plan > 0.01).sum() for fit in fits] == [5, 3]
+    assert (tmp_path / "picture.png").stat().st_size > 1000

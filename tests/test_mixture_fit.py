@@ -6,10 +6,9 @@ from numpy.testing import assert_allclose
 
 import fastot
 from fastot import GaussianMixture
+from random_clouds import awkward, clusters, instrument
 
-
-def clusters(rng, n, d, k=3):
-    return rng.normal(size=(n, d)) + 5 * rng.normal(size=(k, d))[rng.integers(k, size=n)]
+KINDS = ("full", "diag", "spherical", "tied")
 
 
 @pytest.mark.filterwarnings("ignore:Best performing")
@@ -58,12 +57,13 @@ def test_integer_weights_are_repeated_points(api, rng):
     assert_allclose(weighted.gmm.means, repeated.gmm.means, atol=1e-6)
 
 
-def test_far_from_the_origin_and_in_small_units(api, rng):
+@pytest.mark.parametrize("kind", KINDS)
+def test_far_from_the_origin_and_in_small_units(api, rng, kind):
     noise = rng.normal(size=(200, 1))
-    assert api.fit_gmm(np.float32(1e4 + noise), 1).gmm.covariances.item() == pytest.approx(
-        0.92385, abs=1e-5
-    )
-    assert api.fit_gmm(1e-5 * noise, 1).gmm.covariances.item() == pytest.approx(
+    assert api.fit_gmm(
+        np.float32(1e4 + noise), 1, covariance=kind
+    ).gmm.covariances.item() == pytest.approx(0.92385, abs=1e-5)
+    assert api.fit_gmm(1e-5 * noise, 1, covariance=kind).gmm.covariances.item() == pytest.approx(
         1e-10 * noise.var(), abs=0, rel=1e-9
     )
 
@@ -84,8 +84,9 @@ def test_each_column_may_have_its_own_units(api, rng):
         np.eye(2, 7),
     ],
 )
-def test_collapse_gives_a_finite_fit(api, dtype, x):
-    fit = api.fit_gmm(x.astype(dtype), 2, rng=0)
+@pytest.mark.parametrize("kind", KINDS)
+def test_collapse_gives_a_finite_fit(api, dtype, x, kind):
+    fit = api.fit_gmm(x.astype(dtype), 2, covariance=kind, rng=0)
     assert np.isfinite(fit.gmm.log_prob(x)).all() and fit.converged
 
 
@@ -138,3 +139,81 @@ def test_one_step_from_a_distant_start(api, rng):
 def test_a_rare_value_sets_its_columns_units():
     x = 1e-6 * (np.arange(100_000) == 777)
     assert fastot.fit_gmm(x, 1).gmm.covariances.item() == pytest.approx(x.var(), abs=0, rel=1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize(("d", "k"), [(1, 2), (5, 4), (17, 3), (40, 7)])
+def test_each_kind_follows_the_reference(native, rng, kind, d, k):
+    x, weights = clusters(rng, 333, d), rng.random(333)
+    options = {"sample_weight": weights, "covariance": kind, "tol": 0, "max_iter": 3, "rng": 0}
+    fit, plain = native.fit_gmm(x, k, **options), fastot.fit_gmm(x, k, backend="numpy", **options)
+    assert fit.gmm.covariances.shape == ((k, d, d) if kind == "tied" else (k, d))
+    assert_allclose(fit.gmm.covariances, plain.gmm.covariances, atol=1e-9)
+    assert_allclose(fit.history, plain.history)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("ridge", [0, 0.3])
+def test_each_kind_stops_at_the_end_of_plain_em(rng, kind, ridge):
+    x, options = (
+        clusters(rng, 600, 3) / 2 + rng.normal(size=(600, 3)),
+        {"covariance": kind, "covariance_ridge": ridge},
+    )
+    fit = fastot.fit_gmm(x, 3, rng=0, **options)
+    later = fastot.fit_gmm(x, fit.gmm, tol=0, max_iter=500, **options)
+    assert fit.converged and later.log_likelihood - fit.log_likelihood == pytest.approx(
+        0, abs=1e-4 if ridge else 1e-6
+    )
+    assert_allclose(later.gmm.covariances, fit.gmm.covariances, atol=5e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("outliers", [1, 3, 12])
+def test_instrument_data_spends_no_component_on_one_outlier(rng, dtype, kind, outliers):
+    for seed in range(5):
+        x = instrument(rng, 2000, outliers).astype(dtype)
+        fit = fastot.fit_gmm(x, 5, covariance=kind, rng=seed)
+        assert fit.converged and (np.diff(fit.history) >= 0).all()
+        assert 2000 * fit.gmm.weights.min() > 2.5 and set(fit.outliers) <= set(range(outliers))
+        assert fit.log_likelihood == pytest.approx(fit.gmm.log_prob(np.float64(x)).mean())
+
+
+def test_an_outlier_that_captures_a_component_is_named(api, rng):
+    x = np.r_[rng.normal(size=(150, 2)), [[100, 0]], rng.normal(size=(149, 2))]
+    fit = api.fit_gmm(x, 2, rng=0, n_init=2, tol=1e-3)
+    assert fit.outliers.tolist() == [150] and np.abs(fit.gmm.means).max() < 4
+    assert "outliers=1" in repr(fit)
+
+
+def test_a_small_far_cluster_keeps_its_component(rng):
+    x = np.r_[rng.normal(size=(2000, 2)), 100 + rng.normal(size=(8, 2))]
+    fit = fastot.fit_gmm(x, 2, rng=0)
+    assert not len(fit.outliers) and fit.gmm.weights.min() == pytest.approx(8 / 2008)
+
+
+def test_awkward_data_always_converges(rng):
+    for _ in range(100):
+        x = awkward(rng)
+        fit = fastot.fit_gmm(x, rng.integers(1, 6), covariance=rng.choice(KINDS), rng=rng)
+        assert (
+            fit.converged and np.isfinite(fit.log_likelihood) and (np.diff(fit.history) >= 0).all()
+        )
+
+
+@pytest.mark.parametrize("stored", ["u1", ">f4", "f2"])
+def test_a_mapped_file_is_read_by_blocks(api, rng, tmp_path, monkeypatch, stored):
+    monkeypatch.setattr(fastot.mixture.rows, "_BLOCK_ENTRIES", 256)
+    x, weights = np.memmap(tmp_path / "x", stored, "w+", shape=(500, 2)), rng.integers(3, size=500)
+    x[:] = 100 + 5 * clusters(rng, 500, 2)
+    fit = api.fit_gmm(x, 2, sample_weight=weights, rng=0)
+    expected = fastot.fit_gmm(np.float64(x).repeat(weights, 0), 2, rng=0)
+    assert fit.log_likelihood == pytest.approx(expected.log_likelihood, abs=1e-9)
+    if stored != "u1":
+        x[321, 1] = np.nan
+        with pytest.raises(ValueError, match=r"x\[321, 1\] is NaN"):
+            api.fit_gmm(x, 2)
+
+
+def test_progress(rng, capsys):
+    fit = fastot.fit_gmm(clusters(rng, 100, 2), 2, rng=0, progress=True)
+    assert f"{fit.n_iter}step" in capsys.readouterr().err

@@ -126,3 +126,60 @@ def test_a_source_that_is_singular_but_for_rounding_is_refused(seed):
 def test_a_wide_column_does_not_hide_a_bad_narrow_one(block):
     with pytest.raises(ValueError, match=r"negative eigenvalue|not symmetric"):
         GaussianMixture([1], np.zeros((1, 3)), np.float32([scipy.linalg.block_diag(1.6e7, block)]))
+
+
+@pytest.mark.parametrize("d", [2, 5, 60])
+def test_a_difference_in_the_narrowest_direction_is_seen(native, d):
+    variances, zero = np.logspace(7, -7, d), np.zeros(d)
+    wider = np.diag(variances * np.r_[np.ones(d - 1), 4])
+    assert native.gaussian_w2_squared(zero, np.diag(variances), zero, wider) == pytest.approx(
+        1e-7, rel=1e-9, abs=0
+    )
+
+
+def test_nearly_equal_singular_covariances(api):
+    found = api.gaussian_w2_squared([0, 0], np.diag([1, 0]), [0, 0], np.diag([1, 1e-10]))
+    assert found == pytest.approx(1e-10, rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("condition", [1e2, 1e14])
+def test_high_dimensions(rng, condition):
+    turn, zero = np.linalg.qr(rng.normal(size=(300, 300)))[0], np.zeros(300)
+    first, second = np.geomspace(1, 1 / condition, 300) * rng.uniform(0.5, 2, (2, 300))
+    found = fastot.gaussian_w2_squared(zero, turn * first @ turn.T, zero, turn * second @ turn.T)
+    assert found == pytest.approx(((first**0.5 - second**0.5) ** 2).sum(), rel=1e-10)
+
+
+def test_mw2_and_its_map_agree_with_pot(api, mixtures):
+    ot = pytest.importorskip("ot")
+    theirs = [
+        np.array(getattr(g, name)) for name in ("means", "covariances", "weights") for g in mixtures
+    ]
+    result, x = api.solve_gmm(*mixtures, reg=0), mixtures[0].sample(20, rng=0)
+    assert result.value == pytest.approx(ot.gmm.gmm_ot_loss(*theirs), rel=1e-9)
+    assert_allclose(result.plan, ot.gmm.gmm_ot_plan(*theirs), atol=1e-12)
+    assert_allclose(
+        result.map(x, backend=api.backend), ot.gmm.gmm_ot_apply_map(x, *theirs), atol=1e-8
+    )
+    assert result.interpolate(0.5).n_components == 6
+
+
+def test_a_float32_mixture_far_from_the_origin_is_at_zero_from_itself(api, rng):
+    means, covariances = random_gaussians(rng, (5,), 4)
+    gmm = GaussianMixture(*map(np.float32, (rng.dirichlet([3] * 5), 100 + means, covariances)))
+    assert api.solve_gmm(gmm, gmm, reg=0).value == 0
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_maps_of_diagonal_mixtures_on_each_backend(backend, rng, dtype, seed):
+    diagonal = [
+        GaussianMixture(rng.dirichlet([4] * k), rng.normal(size=(k, 11)), rng.random((k, 11)) + 1)
+        for k in (3, 4)
+    ]
+    full = [
+        GaussianMixture(g.weights, g.means, g.covariances[:, None] * np.eye(11)) for g in diagonal
+    ]
+    x = dtype(rng.normal(size=(2, 11, 30))).mT
+    found = fastot.solve_gmm(*diagonal, reg=2).map(x, seed, backend=backend)
+    assert found.dtype == dtype
+    assert_allclose(found, fastot.solve_gmm(*full, reg=2).map(x, seed, backend="numpy"), atol=1e-5)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import fastot
 from conftest import ROOT
@@ -180,6 +181,26 @@ fastot.fit_gmm(np.float32(rng.normal(size=(500_000, 2))), 100, tol=0, max_iter=2
 print(peak_megabytes())
 """
     assert float(run_python(PEAK + program)) < 120
+
+
+@linux_only
+def test_a_pair_fit_takes_no_memory_for_each_point(run_python):
+    program = """
+x = rng.integers(0, 40, (6_000_000, 2), np.uint8)
+x[::2] += 100
+weights = np.ones(len(x), np.uint8)
+before = peak_megabytes()
+assert fastot.fit_gmm_pair(x, x, 2, reg="auto", sample_weight0=weights, rng=0).converged
+print(peak_megabytes() - before)
+"""
+    assert float(run_python(PEAK + program)) < 40
+
+
+def test_a_fit_gives_blas_its_threads_back(rng):
+    before = threadpoolctl.threadpool_info()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda x: fastot.fit_gmm(x, 2, rng=0), rng.normal(size=(6, 300, 2))))
+    assert threadpoolctl.threadpool_info() == before
 
 
 def test_offsets_beyond_32_bits(tmp_path):

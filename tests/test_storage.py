@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import fastot
 from conftest import ROOT
+from fastot.sklearn import GaussianMixture
 
 
 def make_results(backend=None):
@@ -29,9 +30,40 @@ def readings(results):
     dense, clouds, start, fit, pair = results.values()
     return [
         *(dense.value, dense.plan, clouds.grad_x, clouds.map([[1, 2]]), clouds.converged),
-        *(start.covariances, fit.gmm.log_prob([1, 2]), fit.history, fit.n_iter),
+        *(
+            start.covariances,
+            fit.gmm.log_prob([1, 2]),
+            fit.history,
+            fit.n_iter,
+            fit.outliers,
+            pair.outliers,
+        ),
         *(pair.objective, pair.history, pair.transport.plan, pair.transport.map([1, 2])),
     ]
+
+
+def make_later_results(backend=None):
+    """What format 2 added."""
+    x, options = np.sin(np.arange(80.0)).reshape(40, 2), {"backend": backend}
+    return {
+        "exact": fastot.solve_sample(x[:6], x[6:], reg=0, **options),
+        "divergence": fastot.divergence_sample(x[:6], x[6:], reg=1, unbalanced=2, **options),
+        "distances": fastot.pairwise_sample([x[:6], x[6:]], reg=1, debias=True, **options),
+        "fit": fastot.fit_gmm(np.r_[x, [[99, 0]]], 2, covariance="diag", rng=0, **options),
+        "estimator": GaussianMixture(covariance_type="tied").fit(x),
+    }
+
+
+def check_same_later(found, expected):
+    def read(exact, divergence, distances, fit, estimator):
+        return [
+            *(exact.value, exact.plan, divergence.value, divergence.grad_a, divergence.grad_y),
+            *(distances.value, distances.converged, fit.outliers, fit.gmm.covariances.shape),
+            *(estimator.score_samples([[1, 2]]), estimator.precisions_),
+        ]
+
+    for one, other in zip(read(**found), read(**expected), strict=True):
+        assert_allclose(one, other, atol=1e-5)
 
 
 def check_same(found, expected, within):
@@ -42,6 +74,8 @@ def check_same(found, expected, within):
 def test_results_pickle(backend):
     results = make_results(backend)
     check_same(pickle.loads(pickle.dumps(results)), results, 1e-9)
+    later = make_later_results(backend)
+    check_same_later(pickle.loads(pickle.dumps(later)), later)
 
 
 def test_format_1_opens():
@@ -50,8 +84,15 @@ def test_format_1_opens():
     )
 
 
+def test_format_2_opens():
+    stored = pickle.loads((ROOT / "tests/data/format_2.pickle").read_bytes())
+    check_same(stored[0], make_results(), 1e-3)
+    check_same_later(stored[1], make_later_results())
+
+
 def test_pickles_name_no_inner_module():
-    assert b"fastot." not in pickle.dumps(make_results())
+    stored = pickle.dumps([make_results(), make_later_results()])
+    assert b"fastot." not in stored.replace(b"fastot.sklearn", b"")
 
 
 def test_a_newer_format_is_refused():

@@ -11,23 +11,35 @@ struct Moments {
   double *centred, *weighted;
 
   // second[row + r][column...] += sum_p centred[p][row + r] weighted[p][column...].
-  template <int R>
+  template <int R, int C>
   FASTOT_INLINE void add_tile(Index count, Index row, Index column, double* second) const {
-    Doubles sum[R] = {};
+    Doubles sum[R][C] = {};
     for (Index p = 0; p < count * width; p += width) {
-      const Doubles x = load(weighted + p + column);
-      for (int r = 0; r < R; ++r) sum[r] += centred[p + row + r] * x;
+      for (int c = 0; c < C; ++c) {
+        const Doubles x = load(weighted + p + column + c * kLanes<double>);
+        for (int r = 0; r < R; ++r) sum[r][c] += centred[p + row + r] * x;
+      }
     }
-    for (int r = 0; r < R; ++r) {
-      double* to = second + (row + r) * width + column;
-      store(to, load(to) + sum[r]);
+    for (int entry = 0; entry < R * C; ++entry) {
+      double* to = second + (row + entry / C) * width + column + entry % C * kLanes<double>;
+      store(to, load(to) + sum[entry / C][entry % C]);
     }
   }
 
+  // The rows from `row` on, of C vectors of columns.
+  template <int C>
+  FASTOT_INLINE void add_columns(Index count, Index row, Index column, double* second) const {
+    constexpr int kTall = C * 8 < kRegisters ? 8 : 4;
+    for (; row + kTall <= d; row += kTall) add_tile<kTall, C>(count, row, column, second);
+    if (row + 4 <= d) add_tile<4, C>(count, row, column, second), row += 4;
+    if (row + 2 <= d) add_tile<2, C>(count, row, column, second), row += 2;
+    if (row < d) add_tile<1, C>(count, row, column, second);
+  }
+
   // `sums` holds the diagonal's second moments, then the first moments.
-  void add_diagonal(const double* points, const double* mean, const double* mass, const int* chosen,
-                    Index count, double* sums) const {
-    const auto add_columns = [&](Index k, auto wide) __attribute__((always_inline)) {
+  void add_diagonal(const double* points, const double* mean, const double* mass,
+                    const std::uint8_t* chosen, Index count, double* sums) const {
+    const auto add_some = [&](Index k, auto wide) __attribute__((always_inline)) {
       constexpr int kWide = sizeof(wide);
       Doubles first[kWide] = {}, second[kWide] = {};
       for (Index p = 0; p < count; ++p) {
@@ -46,13 +58,13 @@ struct Moments {
       }
     };
     Index k = 0;
-    for (; k + 4 * kLanes<double> <= width; k += 4 * kLanes<double>) add_columns(k, std::int32_t{});
-    for (; k < width; k += kLanes<double>) add_columns(k, char{});
+    for (; k + 4 * kLanes<double> <= width; k += 4 * kLanes<double>) add_some(k, std::int32_t{});
+    for (; k < width; k += kLanes<double>) add_some(k, char{});
   }
 
   // `sums` holds d rows of second moments, of which the lower triangle is kept, then the first
   // moments. Only the `count` chosen points are read.
-  void add(const double* points, const double* mean, const double* mass, const int* chosen,
+  void add(const double* points, const double* mean, const double* mass, const std::uint8_t* chosen,
            Index count, double* sums) const {
     for (Index k = 0; k < width; k += kLanes<double>) {
       const Doubles centre = load(mean + k);
@@ -66,13 +78,10 @@ struct Moments {
       }
       store(sums + d * width + k, load(sums + d * width + k) + first);
     }
-    for (Index column = 0; column < d; column += kLanes<double>) {
-      Index row = column;
-      for (; row + 8 <= d; row += 8) add_tile<8>(count, row, column, sums);
-      if (row + 4 <= d) add_tile<4>(count, row, column, sums), row += 4;
-      if (row + 2 <= d) add_tile<2>(count, row, column, sums), row += 2;
-      if (row < d) add_tile<1>(count, row, column, sums);
-    }
+    Index column = 0;
+    for (; column + 6 * kLanes<double> <= d; column += 3 * kLanes<double>)
+      add_columns<3>(count, column, column, sums);
+    for (; column < d; column += kLanes<double>) add_columns<1>(count, column, column, sums);
   }
 };
 

@@ -11,13 +11,27 @@ namespace {
 
 constexpr Index kBlock = 128;
 
+// For each byte, the places of its set bits: a byte each, lowest first.
+struct BitPlaces {
+  std::uint64_t of[256] = {};
+
+  constexpr BitPlaces() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 7; bit >= 0; --bit)
+        of[byte] = byte >> bit & 1 ? of[byte] << 8 | bit : of[byte];
+    }
+  }
+};
+
+constexpr BitPlaces kBitPlaces;
+
 // One thread's share of a pass over the points.
 struct MixturePart {
   const MixtureJob& job;
   Index rows;  // Of a component's second moments.
   Moments moments;
   double *by_lane, *by_row, *centred, *terms, *weights, *padded_centres;
-  int* chosen;
+  std::uint8_t* chosen;
   double *sums, *masses;  // Per component: the moments as Moments keeps them, and a vector of mass.
   Doubles log_likelihood{};
 
@@ -31,7 +45,7 @@ struct MixturePart {
     terms = arena.take(kBlock * job.components);
     weights = arena.take(kBlock);
     padded_centres = arena.take(kept * width);
-    chosen = arena.take<int>(kBlock + 1);
+    chosen = arena.take<std::uint8_t>(kBlock + 8);
     sums = arena.take(kept * (rows + 1) * width);
     masses = arena.take(kept * kLanes<double>);
   }
@@ -115,18 +129,19 @@ struct MixturePart {
   void add_moments(Index k) {
     double* mass = terms + k * kBlock;
     Doubles total = load(masses + k * kLanes<double>);
+    Index count = 0;
     const double cutoff = kNegligibleShare * job.mixing[k];
     for (Index p = 0; p < kBlock; p += kLanes<double>) {
       const Doubles kept = load(mass + p) > cutoff ? load(mass + p) * load(weights + p) : Doubles{};
       store(mass + p, kept);
       total += kept;
+      const unsigned lanes = positive_lanes(kept);
+      const std::uint64_t places = kBitPlaces.of[lanes] + p * 0x0101010101010101;
+      __builtin_memcpy(chosen + count, &places, sizeof(places));
+      count += __builtin_popcount(lanes);
     }
     store(masses + k * kLanes<double>, total);
-    Index count = 0;
-    for (int p = 0; p < kBlock; ++p) {
-      chosen[count] = p;
-      count += mass[p] > 0;
-    }
+
     if (count == 0) return;
     const double* centre = padded_centres + k * moments.width;
     double* own = sums + k * (rows + 1) * moments.width;

@@ -122,6 +122,17 @@ FASTOT_INLINE auto min_lanes(V x) {
   return fold_lanes(x, [](auto p, auto q) { return smaller(p, q); });
 }
 
+// Bit k is set if lane k is above zero.
+FASTOT_INLINE unsigned positive_lanes(Doubles x) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_pd_mask(x, Doubles{}, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_pd(Doubles(x > 0));
+#else
+  return (x[0] > 0) + 2 * (x[1] > 0);
+#endif
+}
+
 FASTOT_INLINE Doubles lane_numbers() {
   static constexpr double kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
   return load(kNumbers);

@@ -31,10 +31,11 @@ S = TypeVar("S", bound=State)
 class Step(NamedTuple):
     """An M-step. Vectors have a row for each component, as from `_change`."""
 
-    end: Parameters
     vector: Array
     gradient: Array
     precondition: Callable[[Array], Array]  # Takes the gradient to about the vector.
+    reach: Callable[[Array], Parameters]  # Where this vector, or another, leads.
+    rounding: float  # A gain that may be out of float64's reach.
 
 
 class Landscape(Protocol[S]):
@@ -46,9 +47,6 @@ class Landscape(Protocol[S]):
         """The E-step."""
 
     def step_from(self, state: S) -> Step: ...
-
-    def admit(self, parameters: Parameters) -> Parameters:
-        """The nearest parameters that are allowed."""
 
     def rise(self, state: S, trial: S) -> float:
         """How much higher the objective is at `trial`."""
@@ -80,7 +78,7 @@ def _moved(start: Parameters, vector: Array) -> Parameters:
     )
 
 
-def step_of_em(state: State, end: Parameters) -> Step:
+def step_of_em(state: State, end: Parameters, admit: Callable[[Parameters], Parameters]) -> Step:
     """Its curvature is that of the complete log-likelihood."""
     vector, d = _change(state, end), end.means.shape[1]
     weights = np.maximum(state.parameters.weights, 1e-12)
@@ -88,7 +86,11 @@ def step_of_em(state: State, end: Parameters) -> Step:
     curvature[:] = weights[:, None]
     curvature[:, 0] = 1 / weights
     curvature[:, 1 + d :] /= 2
-    return Step(end, vector, curvature * vector, lambda gradient: gradient / curvature)
+
+    def reach(other: Array) -> Parameters:
+        return end if other is vector else admit(_moved(end, other - vector))
+
+    return Step(vector, curvature * vector, lambda gradient: gradient / curvature, reach, np.inf)
 
 
 class _Secants:
@@ -122,10 +124,6 @@ class _Secants:
         return direction
 
 
-def _between(start: Parameters, end: Parameters, share: float) -> Parameters:
-    return Parameters(*(p + share * (q - p) for p, q in zip(start, end, strict=True)))
-
-
 def _is_near_the_top(promise: float, gains: list[float], tol: float, is_exact: bool) -> bool:
     """Directions that L-BFGS has yet to meet may hold far more than it promises, hence the margins.
 
@@ -145,7 +143,7 @@ def ascend(
     """
     secants, last, gains, steps = _Secants(), None, [np.inf], 0
     while True:
-        plain, step, gradient, precondition = landscape.step_from(state)
+        step, gradient, precondition, reach, rounding = landscape.step_from(state)
         slope = float(np.vdot(gradient, step))
         if slope > _NEAR or tol == 0:
             secants.pairs.clear()
@@ -157,15 +155,15 @@ def ascend(
             return state, True
 
         leaps = [1, 0.3] if secants.pairs else []
-        retreats = [] if landscape.is_exact else [0.4, 0.1, 0.02, 0.002]
+        retreats = [] if landscape.is_exact else [0.3, 0.05, 0.005, 0.0002]
         for attempt, share in enumerate((*leaps, 1, *retreats)):
             if steps == max_iter:
                 return state, False
             if is_leap := attempt < len(leaps):
-                proposal = landscape.admit(_moved(plain, share * (direction - step)))
+                proposal = reach(step + share * (direction - step))
             else:
                 secants.pairs.clear()
-                proposal = plain if share == 1 else _between(state.parameters, plain, share)
+                proposal = reach(step if share == 1 else share * step)
             trial, steps = landscape.evaluate(proposal), steps + 1
             gain = landscape.rise(state, trial)
             if has_risen := gain > (slope / 8 if is_leap else 0):
@@ -177,4 +175,4 @@ def ascend(
                 return state, True
         else:
             if tol > 0:
-                return state, landscape.is_exact or slope < tol
+                return state, slope < max(tol, rounding)

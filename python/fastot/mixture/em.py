@@ -55,7 +55,7 @@ class Em:
         return Parameters(mass / mass.sum(), centres, self.rule.allowed(covariances, mass))
 
     def step_from(self, state: _State) -> Step:
-        return step_of_em(state, self.improve(state))
+        return step_of_em(state, self.improve(state), self.admit)
 
     def admit(self, parameters: Parameters) -> Parameters:
         weights, means, covariances = parameters

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastot.arrays import Array, common_origin
 from fastot.backends import choose_backend
+from fastot.blas import single_threaded_blas
 from fastot.errors import ConvergenceWarning, as_count, as_positive
 from fastot.mixture.covariance import DEFAULT_FLOOR, KINDS, CovarianceRule
 from fastot.mixture.em import DEFAULT_MAX_ITER, DEFAULT_TOL, Em
@@ -111,7 +112,7 @@ def fit_gmm(
     engine = choose_backend(backend, origin)
     points = Points.from_arrays("x", x, "sample_weight", sample_weight, engine)
     rule = CovarianceRule(points.spread, covariance, floor, ridge)
-    with step_counter(progress) as on_step:
+    with single_threaded_blas(), step_counter(progress) as on_step:
         em = Em(points, rule, tol, max_iter, on_step)
         if isinstance(init, GaussianMixture):
             run = em.run(given_start("init", init, points))

@@ -8,13 +8,29 @@ are left out, and the component is put to use again.
 import numpy as np
 
 from fastot.arrays import Array, to_host
-from fastot.backends.interface import PointOutputs
+from fastot.backends.interface import Backend, PointOutputs
+from fastot.mixture.cloud import Cloud
 from fastot.mixture.parameters import Parameters, diagonals, in_full
 from fastot.mixture.points import Points
 
 MOST_ROUNDS = 20
 _FAR = 10  # Spreads from a column's median.
 _LABELS_AT_A_TIME = 1 << 18
+
+
+def _held_by(
+    chosen: Array, cloud: Cloud, parameters: Parameters, backend: Backend
+) -> tuple[Array, Array]:
+    """The rows whose likeliest component is among the chosen, and those components."""
+    rows, owners, components = [], [], parameters.components()
+    for span, x, _ in cloud.blocks(_LABELS_AT_A_TIME):
+        labels = backend.empty((len(x),), np.int64)
+        backend.evaluate_mixture(x, None, components, PointOutputs(labels=labels), None)
+        labels = to_host(labels)
+        held = np.flatnonzero(np.isin(labels, chosen))
+        rows.append(span.start + held)
+        owners.append(labels[held])
+    return np.concatenate(rows), np.concatenate(owners)
 
 
 def without_captors(
@@ -29,26 +45,21 @@ def without_captors(
     suspects = np.flatnonzero(is_far & (mass > 0) & (least_count < few))
     if not len(suspects):
         return points, []
-    components, backend = parameters.components(), points.backend
-    found, counts = [], np.zeros(len(mass))
-    for cloud in points.clouds:
-        rows, owners = [], []
-        for span, x, _ in cloud.blocks(_LABELS_AT_A_TIME):
-            labels = backend.empty((len(x),), np.int64)
-            backend.evaluate_mixture(x, None, components, PointOutputs(labels=labels), None)
-            labels = to_host(labels)
-            held = np.flatnonzero(np.isin(labels, suspects))
-            rows.append(span.start + held)
-            owners.append(labels[held])
-        found.append((np.concatenate(rows), np.concatenate(owners)))
-        for k in np.unique(found[-1][1]):
-            counts[k] += cloud.count_of(cloud.weights_at(found[-1][0][found[-1][1] == k]))
+    found = [_held_by(suspects, cloud, parameters, points.backend) for cloud in points.clouds]
+    counts = np.zeros(len(mass))
+    for cloud, (rows, owners) in zip(points.clouds, found, strict=True):
+        for k in np.unique(owners):
+            counts[k] += cloud.count_of(cloud.weights_at(rows[owners == k]))
     captors = np.flatnonzero((counts > 0) & (counts < few))
-    clouds = [
-        cloud.without(rows[np.isin(owners, captors)])
-        for cloud, (rows, owners) in zip(points.clouds, found, strict=True)
-    ]
-    return points.with_clouds(clouds), captors.tolist()
+    clouds, spare = [], set()
+    for cloud, (rows, owners) in zip(points.clouds, found, strict=True):
+        are_held = np.isin(owners, captors)
+        rows, owners = rows[are_held], owners[are_held]
+        offsets = np.abs(cloud.x.take(rows) - points.median) if len(rows) else np.empty((0, 1))
+        are_far = (offsets > _FAR * points.spread).any(1)
+        clouds.append(cloud.without(rows[are_far]) if are_far.any() else cloud)
+        spare |= set(owners[are_far].tolist())
+    return points.with_clouds(clouds), sorted(spare)
 
 
 def respawned(parameters: Parameters, spare: list[int], spread: Array) -> Parameters:

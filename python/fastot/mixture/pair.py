@@ -10,6 +10,7 @@ import numpy as np
 
 from fastot.arrays import HOST, Array, common_origin
 from fastot.backends import choose_backend
+from fastot.blas import single_threaded_blas
 from fastot.errors import ConvergenceWarning, as_count, as_positive
 from fastot.mixture import outliers
 from fastot.mixture.covariance import CovarianceRule
@@ -219,7 +220,7 @@ def fit_gmm_pair(
         weight = as_positive("weight_transport", weight_transport, or_zero=True)
     number, n_init = as_reg(reg), as_count("n_init", n_init)
     penalty = Penalty(weight, number, *as_penalties(unbalanced, number))
-    with step_counter(progress) as on_step:
+    with single_threaded_blas(), step_counter(progress) as on_step:
         options = adam if method == "adam" else None, bool(lock_gmm1), tol, max_iter, on_step
         fitter = _Fitter(clouds, penalty, *options)
         if isinstance(init, (GaussianMixture, tuple, list)):

@@ -27,6 +27,7 @@ from fastot.mixture.pair_penalty import (
 from fastot.mixture.pair_weights import best_weights
 from fastot.mixture.parameters import Parameters, Statistics, components_of, diagonals, transform
 from fastot.mixture.points import Points
+from fastot.mixture.transport import tight_tolerance
 
 
 class _State(NamedTuple):
@@ -47,7 +48,7 @@ class _Floor:
         axes = whiteners @ (rule.spread[:, None] * axes * np.sqrt(variances)[:, None])
         self._start = step.shape[1] - axes[0].size
         wanted, most = diagonals(axes.mT @ self._shapes(step, axes) @ axes), least / variances - 1
-        normals = axes * (wanted < most)[:, None]
+        normals = axes * ((wanted < most) & (most > -0.99))[:, None]
         self._projectors = normals @ normals.mT
         self.descent = np.zeros(step.shape)
         self.descent[:, self._start :] = (normals * most[:, None] @ normals.mT).reshape(
@@ -56,6 +57,9 @@ class _Floor:
 
     def _shapes(self, vector: Array, like: Array) -> Array:
         return vector[:, self._start :].reshape(like.shape)
+
+    def confine(self, operator: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda vector: self.along(operator(self.along(vector)))
 
     def along(self, vector: Array) -> Array:
         across = self._projectors @ self._shapes(vector, self._projectors) @ self._projectors
@@ -116,21 +120,37 @@ class _Landscape:
         if is_locked:
             gradient[self.term.sides[1]] = 0
 
-        def end_of(vector: Array) -> Parameters:
-            moved = factors @ vector[:, 1 + d :].reshape(factors.shape) @ factors.mT
-            return Parameters(
-                best, means + transform(factors, vector[:, 1 : 1 + d]), covariances + moved
+        def moved(vector: Array) -> Array:
+            return covariances + factors @ vector[:, 1 + d :].reshape(factors.shape) @ factors.mT
+
+        def reach(vector: Array) -> Parameters:
+            # No variance falls to under a hundredth at once.
+            fall = -np.linalg.eigvalsh(vector[:, 1 + d :].reshape(factors.shape))[:, :1]
+            shares = np.maximum(weights + vector[:, 0], np.minimum(best, weights / 4))
+            shifted = means + transform(factors, vector[:, 1 : 1 + d])
+            return self.admit(
+                Parameters(shares, shifted, moved(vector / np.maximum(fall / 0.99, 1)))
             )
 
-        vector = curvature.divide(gradient)
-        if self.rule.holds((end := end_of(vector)).covariances):
-            return Step(self._settled(end), vector, gradient, curvature.divide)
-        floor = _Floor(self.rule, covariances, state.whiteners, vector)
-        gradient = floor.along(gradient)
-        vector = floor.along(curvature.divide(gradient)) + floor.descent
-        gradient += floor.descent * mass[:, 0] / 2
-        end = self.admit(end_of(vector))
-        return Step(end, vector, gradient, lambda v: floor.along(curvature.divide(floor.along(v))))
+        precondition: Callable[[Array], Array] = curvature.divide
+        vector = precondition(gradient)
+        if not self.rule.holds(moved(vector)):
+            floor = _Floor(self.rule, covariances, state.whiteners, vector)
+            precondition = floor.confine(curvature.divide)
+            vector = precondition(gradient) + floor.descent
+            gradient = floor.along(gradient) + floor.descent * mass[:, 0] / 2
+        return Step(vector, gradient, precondition, reach, self._rounding(state))
+
+    def _rounding(self, state: _State) -> float:
+        """T is only so precise, and a covariance that can barely be factorised is not at all."""
+        if (self.rule.least(state.parameters.covariances)[:, 0] > self.rule.floor).any():
+            return np.inf
+        penalty, cost = self.term.penalty, state.coupling.cost
+        return (
+            penalty.weight
+            * float(cost.max())
+            * (tight_tolerance(cost, penalty.reg) if penalty.reg else 1e-14)
+        )
 
     def _normalised(self, weights: Array) -> Array:
         weights = np.maximum(weights, 1e-16)
@@ -154,13 +174,9 @@ class _Landscape:
         return np.maximum(is_hollow * np.minimum(thinnest, partners / 4), DEFAULT_FLOOR)
 
     def admit(self, parameters: Parameters) -> Parameters:
-        return self._settled(
-            parameters._replace(covariances=self.rule.floored(parameters.covariances))
-        )
-
-    def _settled(self, parameters: Parameters) -> Parameters:
         weights, means, covariances = parameters
-        settled = Parameters(self._normalised(weights), means, (covariances + covariances.mT) / 2)
+        covariances = self.rule.floored((covariances + covariances.mT) / 2)
+        settled = Parameters(self._normalised(weights), means, covariances)
         for array, given in zip(settled, self.locked or (), strict=False):
             array[self.term.sides[1]] = given
         return settled

@@ -93,4 +93,6 @@ def best_weights(
         plan, slopes, (marginals, found, _) = trial, ahead, moved
     # A held side takes the plan's own sums: the least gap between the sides could cost very much.
     plan = plan * (plan > _LEAST)
+    if lock_gmm1 and plans.rho[-1] == _STIFFEST:
+        plan *= weights[rows:] / np.maximum(plan.sum(0), 1e-300)
     return np.where(plans.rho == _STIFFEST, np.concatenate([plan.sum(1), plan.sum(0)]), found)

@@ -8,7 +8,7 @@ import numpy as np
 from fastot.arrays import Array, as_floats, contiguous, is_plain, to_host
 from fastot.backends.interface import Backend
 
-_BLOCK_ENTRIES = 1 << 22
+_BLOCK_ENTRIES = 1 << 20
 
 
 def spans(begin: int, end: int, length: int) -> Iterator[slice]:
@@ -43,7 +43,7 @@ class Rows:
 
     def host_blocks(self) -> Iterator[tuple[int, Array]]:
         """Each with the number of its first row."""
-        for span in spans(0, len(self.array), max(self.block_length // 16, 1)):
+        for span in spans(0, len(self.array), max(self.block_length // 4, 1)):
             yield span.start, to_host(as_floats(self.name, self.array[span]))
 
     def take(self, rows: Array) -> Array:
