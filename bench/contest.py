@@ -21,6 +21,7 @@ class Contest:
     tolerance: float
     target_ratio: float | None = None
     target_ms: float | None = None
+    peers_may_miss: bool = False  # Their time counts whatever their error.
     environment: dict[str, str] = field(default_factory=dict)
 
 

@@ -16,16 +16,13 @@ from pathlib import Path
 
 import distance_contests
 import mixture_contests
+import training_contests
 import transport_contests
 from contest import Contest
 
-CPU: dict[str, Contest] = transport_contests.CPU | distance_contests.CPU | mixture_contests.CPU
-GPU = {
-    f"gpu_{name}": contest
-    for name, contest in (
-        transport_contests.GPU | distance_contests.GPU | mixture_contests.GPU
-    ).items()
-}
+_GROUPS = transport_contests, distance_contests, training_contests, mixture_contests
+CPU: dict[str, Contest] = {name: own for group in _GROUPS for name, own in group.CPU.items()}
+GPU = {f"gpu_{name}": own for group in _GROUPS for name, own in group.GPU.items()}
 CONTESTS = CPU | GPU
 
 
@@ -78,9 +75,10 @@ def report(name: str, options: argparse.Namespace) -> None:
         if isinstance(figures, str):
             print(f"{name:18}{contender:16}{figures}", flush=True)
             continue
-        if passed := figures["error"] <= contest.tolerance:
+        passed = figures["error"] <= contest.tolerance
+        if passed or (contest.peers_may_miss and contender != "fastot"):
             times[contender] = figures["ms"]
-        shown = f"{figures['ms']:.3f}" if passed else f"({figures['ms']:.0f})"
+        shown = f"{figures['ms']:.3f}" if passed else f"({figures['ms']:.3f})"
         print(
             f"{name:18}{contender:16}{shown:>12}{figures['error']:12.1e}{figures['peak']:10.0f}",
             flush=True,

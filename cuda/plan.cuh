@@ -42,6 +42,7 @@ struct GridRows {
 
   void operator()(const PlanRows& plan) const {
     const ExactCost& cost = plan.cost;
+    if (plan.is_raw()) return read_rows(team, plan);
     if (sums_in_registers(plan.op, cost.d, plan.width)) {
       in_runs(team.context, groups(cost.n, kWarp), larger<Index>((Index{1} << 30) / cost.m, 1024),
               [&](Index first, Index count) {

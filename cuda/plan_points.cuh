@@ -14,7 +14,7 @@ inline Index plan_shared_bytes(int threads) {
 }
 
 __host__ __device__ inline bool sums_in_registers(PlanOp op, Index d, Index width) {
-  const bool is_sum = op != PlanOp::kEntries && op != PlanOp::kTopK && op != PlanOp::kSample;
+  const bool is_sum = op != PlanOp::kEntries && op != PlanOp::kTopK && op < PlanOp::kSample;
   return is_sum && d > 0 && d <= kMostFusedDimensions && width <= kMostFusedDimensions;
 }
 

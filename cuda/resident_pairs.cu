@@ -82,7 +82,7 @@ Index pair_bytes(const PairsJob& job, SizeLimit limit) {
   const PairProblem problem(arena, job, n, m, smaller(n * m, limit.entries), builds_costs(job));
   geometry.reserve(arena, problem.job.problems);
   Solver<BlockTeam, GroupGeometry>(team, geometry, arena, problem.job);
-  const PlanJob total{problem.job.problems, PlanOp::kTotalCost, false, {}, {}, {}, 1, {}, nullptr};
+  const PlanJob total = problem.total_cost();
   PlanReader<BlockTeam>(team, arena, total);
   return arena.used;
 }

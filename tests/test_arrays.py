@@ -131,10 +131,10 @@ def test_bfloat16_becomes_float32(library):
 
 def test_a_gradient_is_never_dropped_silently():
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
-    cost = torch.ones(2, 2, requires_grad=True)
+    x = torch.arange(4.0, requires_grad=True)
     with pytest.raises(NotImplementedError, match="detach"):
-        fastot.solve(cost, reg=1)
+        fastot.fit_gmm(x, 1)
     with torch.no_grad():
-        assert fastot.solve(cost, reg=1).value == pytest.approx(1)
+        assert fastot.fit_gmm(x, 1).gmm.means == pytest.approx(1.5)
     with pytest.raises(NotImplementedError, match="outside jit"):
-        jax.grad(lambda c: fastot.solve(c, reg=1).value)(jax.numpy.ones((2, 2)))
+        jax.grad(lambda x: fastot.fit_gmm(x, 1).log_likelihood)(jax.numpy.arange(4.0))

@@ -4,6 +4,7 @@ import doctest
 import pkgutil
 import re
 import runpy
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ import fastot.plot
 from conftest import ROOT
 
 PUBLIC = [f"fastot:{name}" for name in fastot.__all__ if name != "__version__"]
-PUBLIC += [f"fastot.plot:{name}" for name in fastot.plot.__all__] + [
-    "fastot.sklearn:GaussianMixture"
-]
+PUBLIC += [f"fastot.plot:{name}" for name in fastot.plot.__all__]
+PUBLIC += ["fastot.sklearn:GaussianMixture"]
+PUBLIC += ["fastot.torch:SinkhornLoss"] if find_spec("torch") else []
 
 
 @pytest.mark.parametrize("name", [n for n in PUBLIC if ">>>" in pkgutil.resolve_name(n).__doc__])
@@ -40,6 +41,8 @@ def test_the_readme():
     "page", [p.name for p in ROOT.glob("docs/*.md") if "```python" in p.read_text()]
 )
 def test_the_manual(page):
+    for library in {"autodiff.md": ["torch", "jax"]}.get(page, []):
+        pytest.importorskip(library)
     assert "fastot" in run_page(ROOT / "docs" / page)
 
 
@@ -65,3 +68,25 @@ def test_reweighting_matches_each_cluster_with_itself(tmp_path):
     )
     assert [(fit.transport.plan > 0.01).sum() for fit in fits] == [5, 3]
     assert (tmp_path / "picture.png").stat().st_size > 1000
+
+
+def example_on_torch(name):
+    pytest.importorskip("torch")
+    return runpy.run_path(ROOT / "examples" / name)["main"]
+
+
+def test_only_the_divergence_reaches_the_target_histogram():
+    fits = example_on_torch("histogram_fit.py")()
+    misses = np.abs(fits - [0.1, 0.2, 0.3, 0.4]).max(1)
+    assert (misses[:3] < 1e-2).all() and misses[3] > 0.05
+    assert (fits >= 0).all() and fits.sum(1) == pytest.approx(1)
+
+
+def test_the_gradient_flow_arrives(tmp_path):
+    values = example_on_torch("gradient_flow.py")(tmp_path / "picture.png", 200)
+    assert values[-1] < 1e-3 * values[0] and (tmp_path / "picture.png").stat().st_size > 1000
+
+
+def test_pairing_straightens_a_flow():
+    distances = example_on_torch("flow_matching.py")(300)
+    assert distances["paired"] < distances["random"] / 2

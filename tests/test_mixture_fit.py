@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_digits
 
 import fastot
 from fastot import GaussianMixture
@@ -217,3 +218,17 @@ def test_a_mapped_file_is_read_by_blocks(api, rng, tmp_path, monkeypatch, stored
 def test_progress(rng, capsys):
     fit = fastot.fit_gmm(clusters(rng, 100, 2), 2, rng=0, progress=True)
     assert f"{fit.n_iter}step" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rare_values_in_sparse_columns_are_no_outliers(rng, kind):
+    flagged = np.c_[rng.normal(size=1000) + 6 * (np.arange(1000) < 500), np.arange(1000) < 2]
+    for x, k in (flagged, 3), (load_digits().data, 10):
+        fit = fastot.fit_gmm(x, k, covariance=kind, rng=0)
+        assert not len(fit.outliers) and fit.log_likelihood == fit.history[-1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_far_cluster_of_fewer_points_than_columns_stays(rng, kind):
+    x = rng.normal(size=(2000, 20)) + 100 * (np.arange(2000) < 15)[:, None]
+    assert not len(fastot.fit_gmm(x, 3, covariance=kind, rng=0).outliers)

@@ -48,5 +48,5 @@ def test_histories(ax, rng):
 def test_refusals(ax):
     with pytest.raises(ValueError, match="batch"):
         plot.plan(fastot.solve(np.ones((2, 2, 2)), reg=1), ax=ax)
-    with pytest.raises(ValueError, match="1 dimensions"):
+    with pytest.raises(ValueError, match="on a line"):
         plot.mixture(fastot.GaussianMixture([1], [0], [1]), ax=ax)

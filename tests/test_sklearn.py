@@ -135,3 +135,25 @@ def test_pipelines_and_grid_search(x):
 def test_refusals(x, options, message):
     with pytest.raises(ValueError, match=message):
         GaussianMixture(3, **options).fit(x)
+
+
+def test_bic_counts_an_outlier_as_scikit_learn_does(rng):
+    x = np.r_[rng.normal(size=(600, 2)) + 8 * np.eye(3, 2).repeat(200, 0), [[1e3, -1e3]]]
+    fits = [GaussianMixture(k, random_state=0).fit(x) for k in range(1, 7)]
+    assert np.argmin([fit.bic(x) for fit in fits]) + 1 >= 3
+    assert_allclose([fit.lower_bound_ for fit in fits], [fit.score(x) for fit in fits])
+
+
+def test_attributes_set_by_hand_need_only_what_scikit_learn_reads(rng):
+    x, theirs, ours = clusters(rng, 300, 2), mixture.GaussianMixture(3), GaussianMixture(3)
+    theirs.fit(x)
+    for name in "weights_", "means_", "precisions_cholesky_":
+        setattr(ours, name, getattr(theirs, name))
+    assert_allclose(ours.score_samples(x), theirs.score_samples(x))
+    ours.weights_[0] = 0
+    assert 0 not in ours.predict(x)
+
+
+def test_equal_starting_means_come_apart(rng):
+    fit = GaussianMixture(3, means_init=np.zeros((3, 2)), random_state=0).fit(clusters(rng, 300, 2))
+    assert len(np.unique(fit.means_.round(2), axis=0)) == 3

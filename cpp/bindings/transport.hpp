@@ -25,6 +25,7 @@ Problems problems_from(const py::tuple& spec) {
   problems.rho_b = spec[11].cast<double>();
   problems.normalize = spec[12].cast<bool>();
   problems.mass_tolerance = spec[13].cast<double>();
+  problems.has_padding = spec[14].cast<bool>();
   return problems;
 }
 
@@ -36,16 +37,18 @@ inline py::tuple to_python(const Summary& summary) {
 template <class Device>
 void bind_transport(py::module_& module) {
   module.def("solve", [](py::handle context, const py::tuple& spec, double tol, double accuracy,
-                         Index max_iter, py::handle init, Index memory_budget,
-                         const py::tuple& outputs, py::handle progress) {
+                         Index max_iter, py::handle init, py::handle right_side,
+                         Index memory_budget, const py::tuple& outputs, py::handle progress) {
     SolveJob job{};
     job.problems = problems_from<Device>(spec);
     job.tol = tol;
     job.accuracy = accuracy;
     job.max_iter = max_iter;
-    job.symmetric = spec[14].cast<bool>();
+    job.symmetric = spec[15].cast<bool>();
     job.single = job.problems.x.view.single && (job.problems.d == 0 || job.problems.y.view.single);
     job.init = array_from<Device>(init, job.problems.batch, 1);
+    job.right_side = array_from<Device>(right_side, job.problems.batch, 1);
+    job.single &= right_side.is_none();
     job.memory_budget = memory_budget;
     job.f = pointer_from<Device, double>(outputs[0]);
     job.g = pointer_from<Device, double>(outputs[1]);
@@ -63,7 +66,8 @@ void bind_transport(py::module_& module) {
 
   module.def("read_plan", [](py::handle context, const py::tuple& spec, int op, bool transposed,
                              py::handle f, py::handle g, py::handle values, Index width,
-                             py::handle out, py::handle indices) {
+                             py::handle out, py::handle indices, py::handle left, double constant,
+                             double slope) {
     PlanJob job{};
     job.problems = problems_from<Device>(spec);
     job.op = static_cast<PlanOp>(op);
@@ -72,6 +76,13 @@ void bind_transport(py::module_& module) {
     job.g = array_from<Device>(g, job.problems.batch, 1);
     job.values = array_from<Device>(values, job.problems.batch, job.op == PlanOp::kSample ? 1 : 2);
     job.width = width;
+    job.left = array_from<Device>(left, job.problems.batch, 2);
+    if (!left.is_none() && !values.is_none()) {
+      const Description right = Device::describe(values);
+      job.rank = right.shape[right.rank - 1];
+    }
+    job.constant = constant;
+    job.slope = slope;
     job.out = output_from<Device>(out, width);
     job.indices = pointer_from<Device, Index>(indices);
     Device device(context);

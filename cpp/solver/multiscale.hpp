@@ -154,8 +154,8 @@ struct Multiscale {
   // `smallest` is the size below which a device gains nothing.
   static bool suits(const SolveJob& job, Index smallest) {
     const Problems& problems = job.problems;
-    return !job.ordered && problems.metric != Metric::kGiven && problems.d <= kSpatialDimensions &&
-           smaller(problems.n, problems.m) >= smallest;
+    return !job.ordered && !job.right_side.view.data && problems.metric != Metric::kGiven &&
+           problems.d <= kSpatialDimensions && smaller(problems.n, problems.m) >= smallest;
   }
 
   Multiscale(Arena& arena, const SolveJob& job) : job(job) {

@@ -32,31 +32,47 @@ struct Newton {
   // The step from `point`, in units of reg. Each column is damped by `caution` times its own error
   // and its share of the whole, which keeps every entry within 1 / caution, whatever its weight.
   FASTOT_STAGE const double* direction(const Iterate& point, double caution) {
+    const Iterate p = point;
+    const Vectors v = vectors;
+    dual.team.each(dual.columns(),
+                   [=] FASTOT_LAMBDA(At at) { at.set(v.residual, at(p.target) - at(p.marginal)); });
+    const double damping = larger(caution * p.error, dual.precise ? 1e-14 : 1e-6);
+    solve(p, damping, caution, 0.1 * p.error, smaller<Index>(4 * dual.b.size + 16, 2000));
+    // An inexact solve can break that bound where there is too little weight for it to notice.
+    dual.team.each(dual.columns(), [=] FASTOT_LAMBDA(At at) {
+      at.set(v.direction,
+             smaller(larger(at(v.direction), at.all(-1 / caution)), at.all(1 / caution)));
+    });
+    return v.direction;
+  }
+
+  // From the right side in `residual`, to `direction`. Returns the L1 norm of what is left.
+  FASTOT_STAGE double solve(const Iterate& point, double least_damping, double caution, double goal,
+                            Index most_products) {
     Team& team = dual.team;
     const Iterate p = point;
     const Vectors v = vectors;
     const Index size = dual.columns();
     const double coupling = 1 - dual.reg * dual.kappa_a();
-    const double least_damping = dual.precise ? 1e-14 : 1e-6;
-    const double ridge = dual.reg * dual.kappa_b() + larger(caution * p.error, least_damping);
+    const double ridge = dual.reg * dual.kappa_b() + least_damping;
     const double floor = column_floor(dual.precise);
 
     dual.fold_weights(dual.b, p.g, dual.bias);
     dual.curvature(p, SweepKind::kSquares, nullptr, v.image);
     double alignment = team.template sum<1>(size, [=] FASTOT_LAMBDA(At at, V* total) {
-      const V gradient = at(p.target) - at(p.marginal);
+      const V gradient = at(v.residual);
       const V damping = ridge * at(p.target) + caution * magnitude(gradient);
       const V own = larger(at(p.marginal) - coupling * at(v.image), V{}) + damping;
       const V inverse = at(p.target) > floor ? 1 / own : V{};
       at.set(v.diagonal, at(p.marginal) + damping);
       at.set(v.preconditioner, inverse);
       at.set(v.direction, V{});
-      at.set(v.residual, gradient);
+
       at.set(v.search, inverse * gradient);
       total[0] += inverse * gradient * gradient;
     })[0];
 
-    const Index most_products = smaller<Index>(4 * dual.b.size + 16, 2000);
+    double left = kInfinity;
     for (Index product = 0; product < most_products; ++product) {
       dual.curvature(p, SweepKind::kProduct, v.search, v.image);
       const double bend = team.template sum<1>(size, [=] FASTOT_LAMBDA(At at, V* total) {
@@ -73,19 +89,14 @@ struct Newton {
         total[0] += at(v.preconditioner) * residual * residual;
         total[1] += magnitude(residual);
       });
-      if (sums[1] < 0.1 * p.error) break;
+      if ((left = sums[1]) < goal) break;
       const double carry = sums[0] / alignment;
       alignment = sums[0];
       team.each(size, [=] FASTOT_LAMBDA(At at) {
         at.set(v.search, at(v.preconditioner) * at(v.residual) + carry * at(v.search));
       });
     }
-    // An inexact solve can break that bound where there is too little weight for it to notice.
-    team.each(size, [=] FASTOT_LAMBDA(At at) {
-      at.set(v.direction,
-             smaller(larger(at(v.direction), at.all(-1 / caution)), at.all(1 / caution)));
-    });
-    return v.direction;
+    return left;
   }
 };
 

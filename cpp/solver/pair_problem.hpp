@@ -144,15 +144,14 @@ struct PairProblem {
 
   // Writes `linear`, once the problem is solved.
   FASTOT_SHARED PlanJob total_cost() const {
-    return {job.problems,
-            PlanOp::kTotalCost,
-            false,
-            {view_of(job.f), {}},
-            {view_of(job.g), {}},
-            {},
-            1,
-            view_of(linear),
-            nullptr};
+    PlanJob total{};
+    total.problems = job.problems;
+    total.op = PlanOp::kTotalCost;
+    total.f.view = view_of(job.f);
+    total.g.view = view_of(job.g);
+    total.width = 1;
+    total.out = view_of(linear);
+    return total;
   }
 };
 

@@ -22,12 +22,15 @@ struct PlanReader {
     plan.op = job.op;
     plan.reg = problems.reg;
     plan.width = job.width;
+    plan.rank = job.rank;
+    plan.constant = job.constant;
+    plan.slope = job.slope;
     plan.a.reserve(arena, problems.n);
     plan.b.reserve(arena, problems.m);
     plan.cost.reserve(arena, problems);
     plan.bias = arena.take(columns);
     plan.row_totals = arena.take(rows);
-    plan.values = arena.take(plan.has_operand() ? columns * job.width : 0);
+    plan.values = arena.take(columns * plan.operand_width());
     plan.buffers = arena.take(team.slots() * 2 * kRows * columns);
   }
 
@@ -51,7 +54,8 @@ struct PlanReader {
     p.out = advanced(job.out, problem * entries);
     p.indices = job.indices ? job.indices + problem * entries : nullptr;
     p.draws = view_of(job.values, problems.batch, problem);
-    if (plan.has_operand() && !pack(team, p.draws, p.cost.m, job.width, p.values)) {
+    p.left = view_of(job.left, problems.batch, problem);
+    if (p.operand_width() > 0 && !pack(team, p.draws, p.cost.m, p.operand_width(), p.values)) {
       return Status::kBadInput;
     }
     if (job.op == PlanOp::kWeightGradient) {
@@ -59,15 +63,17 @@ struct PlanReader {
       return Status::kOk;
     }
 
-    write_bias(p.b, g, p.reg, p.bias);
+    write_bias(p.b, g, p.reg, p.is_raw(), p.bias);
     rows(p);
     if (job.op == PlanOp::kTotalCost) write_total(p.row_totals, p.cost.n, p.out);
     return Status::kOk;
   }
 
-  FASTOT_DRIVER void write_bias(const Weights b, View g, double reg, double* bias) {
-    team.each(padded(b.size), [=]
-              FASTOT_LAMBDA(At at) { at.set(bias, at.read(g, b.size) + reg * at(b.log_weight)); });
+  FASTOT_DRIVER void write_bias(const Weights b, View g, double reg, bool is_raw, double* bias) {
+    team.each(padded(b.size), [=] FASTOT_LAMBDA(At at) {
+      const V padding = at.below(b.size) ? V{} : at.all(-kInfinity);
+      at.set(bias, at.read(g, b.size) + (is_raw ? padding : reg * at(b.log_weight)));
+    });
   }
 
   FASTOT_DRIVER void write_total(const double* terms, Index count, View out) {
@@ -84,7 +90,8 @@ struct PlanReader {
     const View f = p.f, out = transposed(p.out);
     const double rho = a.rho, reg = p.reg;
     // A cloud's point without weight is padding, and must not move the others' centring.
-    const bool balanced = a.held() && p.b.held(), drops_empty = balanced && !p.cost.given();
+    const bool balanced = a.held() && p.b.held(),
+               drops_empty = balanced && job.problems.has_padding;
     double* slopes = p.row_totals;
     const auto sums = team.template sum<3>(padded(a.size), [=] FASTOT_LAMBDA(At at, V* total) {
       const V potential = at.read(f, a.size);

@@ -14,9 +14,10 @@ struct PlanRows {
   ExactCost cost;
   Weights a, b;
   double reg;
-  View f, draws, out;
+  View f, draws, left, out;
   Index* indices;
-  Index width;
+  Index width, rank;
+  double constant, slope;
   double *bias, *values, *row_totals;
   double* buffers;  // Per slot: kRows rows of exponentials, then kRows rows of costs.
 
@@ -25,15 +26,24 @@ struct PlanRows {
     Index first;
     int count;
     double *terms, *costs;
-    double share[kRows], mass[kRows];
+    double share[kRows], mass[kRows], peak[kRows];
   };
 
-  FASTOT_SHARED bool has_operand() const { return op == PlanOp::kApply || op == PlanOp::kAverage; }
+  FASTOT_SHARED bool has_operand() const {
+    return op == PlanOp::kApply || op == PlanOp::kAverage || op == PlanOp::kRawApply;
+  }
+
+  FASTOT_SHARED bool is_raw() const { return op >= PlanOp::kSoftMinimum; }
+  FASTOT_SHARED bool is_gradient() const {
+    return op == PlanOp::kPointGradient || op == PlanOp::kWeightedGradient;
+  }
+  FASTOT_SHARED Index operand_width() const { return has_operand() ? width : rank; }
 
   // `sum` is of the row's exponentials, relative to its largest bias - cost, which is `peak`.
   FASTOT_WORKER double row_mass(Index row, double peak, double sum) const {
-    if (!f.data || a.weight[row] == 0) return 0;
+    if (!f.data || (a.weight[row] == 0 && !is_raw())) return 0;
     const double exponent = (read(f, 0, row) + peak) / reg;
+    if (is_raw()) return sum * exp(smaller(exponent, 600.0));
     return sum * exp(exponent + a.log_weight[row] + log(a.mass) + log(b.mass));
   }
 
@@ -42,8 +52,8 @@ struct PlanRows {
   FASTOT_WORKER void write_mean(Index row, Index k, double mass, double mean,
                                 double mean_cost) const {
     double result = op == PlanOp::kRowMass ? 1 : op == PlanOp::kTotalCost ? mean_cost : mean;
-    if (op == PlanOp::kPointGradient && cost.metric == Metric::kSquaredEuclidean) result *= 2;
-    if (op == PlanOp::kPointGradient && cost.metric == Metric::kCosine) {
+    if (is_gradient() && cost.metric == Metric::kSquaredEuclidean) result *= 2;
+    if (is_gradient() && cost.metric == Metric::kCosine) {
       const double x = cost.x[packed_offset(row, cost.d) + k * kPadding];
       result = 2 * (mean - x * mean_cost) * cost.x_factors[row];
     }
@@ -62,10 +72,18 @@ struct PlanRows {
   template <class Worker>
   FASTOT_WORKER void run(Worker& worker, int slot, Index first) const {
     const Group rows = exponentiate(worker, slot, first);
+    if (op >= PlanOp::kWeightedMass) weigh(worker, rows);
     switch (op) {
+      case PlanOp::kSoftMinimum: return write_minima(worker, rows);
+      case PlanOp::kWeightedMass:
+        return write_means(worker, rows, 0,
+                           means(worker, rows, [](auto at, int) { return at.all(1); }), {});
+      case PlanOp::kWeightedEntries:
       case PlanOp::kEntries: return write_entries(worker, rows);
+      case PlanOp::kRawApply:
       case PlanOp::kApply:
       case PlanOp::kAverage: return write_products(worker, rows);
+      case PlanOp::kWeightedGradient:
       case PlanOp::kPointGradient: return write_gradient(worker, rows);
       case PlanOp::kTopK:
       case PlanOp::kSample: return write_choices(worker, rows);
@@ -103,10 +121,35 @@ struct PlanRows {
     });
     for (int r = 0; r < rows.count; ++r) {
       if (!(sums[r] > 0)) continue;
+      rows.peak[r] = peaks[r];
       rows.share[r] = 1 / sums[r];
       rows.mass[r] = row_mass(first + r, peaks[r], sums[r]);
     }
     return rows;
+  }
+
+  template <class Worker>
+  FASTOT_WORKER void weigh(Worker& worker, const Group& rows) const {
+    using At = typename Worker::Lanes;
+    const Index size = padded(cost.m);
+    for (int r = 0; r < rows.count; ++r) {
+      const View own = row_of(left, rows.first + r);
+      double* terms = rows.terms + r * size;
+      worker.each(size, [&](At at) {
+        auto weight = rank == 0 ? at.read(own, cost.m) : at.all(0);
+        for (Index k = 0; k < rank; ++k)
+          weight += read(own, 0, k) * At{packed_offset(at.first, rank)}(values + k * kPadding);
+        weight *= constant + slope * at(rows.costs + r * size);
+        at.set(terms, at(terms) > 0 ? at(terms) * weight : at.all(0));
+      });
+    }
+  }
+
+  template <class Worker>
+  FASTOT_WORKER void write_minima(Worker& worker, const Group& rows) const {
+    for (int r = 0; r < rows.count && worker.leader(); ++r)
+      write(out, rows.first + r, 0,
+            rows.share[r] > 0 ? reg * log(rows.share[r]) - rows.peak[r] : 0);
   }
 
   // Each row's mean of quantity(at, r) under its own distribution.

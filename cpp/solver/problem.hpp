@@ -40,6 +40,7 @@ struct Problems {
   double rho_a, rho_b;  // Infinity holds the marginal.
   bool normalize;
   double mass_tolerance;
+  bool has_padding;  // A point without weight is padding, and not an empty bin.
 };
 
 // Python finds the exact place of a refusal; the kernels only say which kind it is.
@@ -57,8 +58,10 @@ struct SolveJob {
   double tol;       // 0 runs max_iter steps.
   double accuracy;  // The error that rounding must stay under: tol, or its default at tol 0.
   Index max_iter;
-  bool single;            // The data is float32, so the work may begin in it.
-  Array init;             // Column potentials; null data for a cold start.
+  bool single;  // The data is float32, so the work may begin in it.
+  Array init;   // Column potentials; null data for a cold start.
+  Array
+      right_side;  // If not null, the job is to solve the Newton system at `init` for this, into g.
   int stages_after_init;  // If not 0, `init` is a start for this many last stages.
   bool symmetric;         // The two sides are the same measure.
   bool ordered;           // The clouds are in spatial order.
@@ -97,6 +100,12 @@ enum class PlanOp : int {
   kWeightGradient,
   kTopK,
   kSample,
+  // For derivatives. These take f and g with the logs of the weights already in them.
+  kSoftMinimum,
+  kRawApply,
+  kWeightedMass,
+  kWeightedEntries,
+  kWeightedGradient,
 };
 
 // An operation on the rows of the plans that the potentials f and g define.
@@ -109,6 +118,11 @@ struct PlanJob {
   Index width;   // Output entries per row.
   View out;      // Contiguous, (problems, rows, width); one number per problem for kTotalCost.
   Index* indices;
+  // The weighted operations multiply the plan's entries by (left values') (constant + slope cost).
+  // At rank 0 there are no `values`, and `left` is the whole matrix.
+  Array left;
+  Index rank;
+  double constant, slope;
 };
 
 }  // namespace fastot

@@ -60,8 +60,42 @@ struct Solver : Sinkhorn<Team, Geometry> {
       }
       if (!any_left) return finish_empty(problem);
     }
+    if (job.right_side.view.data) return solve_newton_system(problem);
     this->run(!job.symmetric && (load_start(problem) || scale_start()));
     return this->infeasible ? Verdict{Status::kInfeasible, false, 0} : finish(problem);
+  }
+
+  // Writes the solution times the columns' shares of the plan, which cannot overflow.
+  FASTOT_STAGE Verdict solve_newton_system(Index problem) {
+    load_start(problem);
+    dual.precise = true;
+    this->begin_stage(0, false);
+    const View right_side = view_of(job.right_side, job.problems.batch, problem);
+    const Iterate p = current;
+    const auto v = this->newton.vectors;
+    const Index m = dual.b.size;
+    const auto sums = dual.team.template sum<2>(dual.columns(), [=] FASTOT_LAMBDA(At at, V* total) {
+      at.set(v.residual, at.read(right_side, m));
+      total[0] += at(v.residual);
+      total[1] += magnitude(at(v.residual));
+    });
+    // When both sides are held, a constant is free, and the sum is only rounding.
+    const double excess = dual.a.held() && dual.b.held() ? sums[0] : 0;
+    const double size = sums[1] > 0 ? sums[1] : 1;
+    const double left =
+        dual.team.template sum<1>(dual.columns(), [=] FASTOT_LAMBDA(At at, V* total) {
+          at.set(v.residual, (at(v.residual) - excess * at(p.marginal)) / size);
+          at.set(v.direction, V{});
+          total[0] += magnitude(at(v.residual));
+        })[0];
+    // Directions flatter than this are beyond what the solve itself has settled.
+    const double damping = larger(1e-4 * job.tol, 1e-14), goal = larger(1e-2 * job.tol, 1e-13);
+    const double error = left < goal ? left : this->newton.solve(p, damping, 0, goal, 50 * m + 200);
+    double* out = job.g + problem * m;
+    dual.team.each(m, [=] FASTOT_LAMBDA(At at) {
+      at.write(view_of(out), m, size * at(p.marginal) * at(v.direction));
+    });
+    return {Status::kOk, error < 1e3 * goal, error};
   }
 
   FASTOT_DRIVER bool starts_in_float32() const {

@@ -9,8 +9,8 @@ namespace {
 // A balanced problem.
 FASTOT_SHARED Problems one_problem(Metric metric, Index n, Index m, Index d, View x, View y, View a,
                                    View b, double reg) {
-  return {{0, {}, 1}, n,       m,   d,         metric,    {x, {}}, {y, {}},
-          {a, {}},    {b, {}}, reg, kInfinity, kInfinity, false,   kInfinity};
+  return {{0, {}, 1}, n,   m,         d,         metric, {x, {}},   {y, {}}, {a, {}},
+          {b, {}},    reg, kInfinity, kInfinity, false,  kInfinity, false};
 }
 
 struct Scalars {

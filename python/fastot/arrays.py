@@ -3,9 +3,10 @@
 Inside the package an array is NumPy's on the host and CuPy's on a GPU, of float32 or float64.
 """
 
+import importlib
 import numbers
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -28,6 +29,27 @@ class Origin(NamedTuple):
 HOST = Origin()
 
 
+def is_tracked(value: Any) -> str | None:
+    """The framework that is differentiating or tracing `value`, if any is."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        has_graph = (
+            value.requires_grad and torch.is_grad_enabled()
+        ) or torch.compiler.is_compiling()
+        if has_graph or torch._C._are_functorch_transforms_active():
+            return "torch"
+        return None if torch.autograd.forward_ad.unpack_dual(value).tangent is None else "torch"
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.core.Tracer):
+        return "jax"
+    return None
+
+
+def _refuse_tracked(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} is being differentiated or traced, and fastot does that only for transport, "
+        "divergences and distances: detach it, or make this call outside jit, vmap and grad"
+    )
+
+
 def _origin_of(value: Any) -> Origin | None:
     """None for plain Python data, which fits any device."""
     if value is None or isinstance(value, (list, tuple, range, int, float)):
@@ -39,9 +61,8 @@ def _origin_of(value: Any) -> Origin | None:
         return Origin("cupy", value.device.id)
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer):
-            raise NotImplementedError(
-                "fastot cannot be traced yet: call it outside jit, vmap and grad"
-            )
+            _refuse_tracked("an array")
+        importlib.import_module("fastot.autodiff.jax_adapter")  # It makes the results pytrees.
         device = next(iter(value.devices()))
         return Origin("jax", device.local_hardware_id if device.platform == "gpu" else None)
     return HOST
@@ -63,8 +84,8 @@ def common_origin(**arguments: Any) -> Origin:
     return common or HOST
 
 
-def common_origin_of_lists(**arguments: Any) -> Origin:
-    """The same, for arguments that may be lists of arrays."""
+def by_name(**arguments: Any) -> dict[str, Any]:
+    """The arguments, with each list replaced by enough of its items to tell their libraries."""
     named = {}
     for name, value in arguments.items():
         if not isinstance(value, list):
@@ -73,7 +94,7 @@ def common_origin_of_lists(**arguments: Any) -> Origin:
         # Of a long list of plain arrays, one speaks for all.
         items = value[:1] if set(map(type, value)) == {np.ndarray} else value
         named |= {f"{name}[{k}]": item for k, item in enumerate(items)}
-    return common_origin(**named)
+    return named
 
 
 def is_array(value: Any) -> bool:
@@ -114,21 +135,26 @@ def as_floats(name: str, value: Any) -> Array:
     return contiguous(value, FLOAT32 if narrow else FLOAT64)
 
 
+def borrow(value: Any, origin: Origin) -> Array:
+    """A view of a PyTorch or JAX array, of any type."""
+    if origin.library == "torch":
+        value = value.detach().resolve_neg()
+        return (
+            value.numpy(force=True) if origin.gpu is None else Gpu(origin.gpu, "torch").adopt(value)
+        )
+    return np.asarray(value) if origin.gpu is None else Gpu(origin.gpu).adopt(value)
+
+
 def _unwrap(name: str, value: Any) -> Array:
-    library, gpu = _origin_of(value) or HOST
-    if library == "cupy":
+    origin = _origin_of(value) or HOST
+    if origin.library == "cupy":
         return value
-    if library == "torch":
-        torch = sys.modules["torch"]
-        if value.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} requires a gradient, and PyTorch cannot differentiate fastot yet: "
-                f"pass {name}.detach(), and use the result's grad_x, grad_a or plan"
-            )
-        value = (value.detach().float() if is_half(value) else value.detach()).resolve_neg()
-        return value.numpy(force=True) if gpu is None else Gpu(gpu, library).adopt(value)
-    if gpu is not None:
-        return Gpu(gpu).adopt(value.astype(FLOAT32) if is_half(value) else value)
+    if origin.library == "torch":
+        if is_tracked(value):
+            _refuse_tracked(name)
+        return borrow(value.float() if is_half(value) else value, origin)
+    if origin.gpu is not None:
+        return borrow(value.astype(FLOAT32) if is_half(value) else value, origin)
     if is_sparse(value):
         raise TypeError(f"{name} is a sparse matrix: pass {name}.toarray()")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -146,7 +172,7 @@ def unshared(array: Array, core_rank: int = 2) -> Array:
 
 
 def on_host(array: Array) -> bool:
-    return isinstance(array, np.ndarray)
+    return isinstance(array, (np.ndarray, np.generic))
 
 
 def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -176,6 +202,8 @@ def host_float64(name: str, value: Any) -> Array:
 def export(array: Array, origin: Origin) -> Array:
     """The array in the caller's library and on the caller's device."""
     library, gpu = origin
+    if isinstance(array, np.generic):
+        array = np.asarray(array)
     if gpu is None:
         array = to_host(array)
     elif on_host(array):

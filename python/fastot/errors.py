@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastot.arrays import Array
+from fastot.arrays import Array, is_tracked
 
 
 class ConvergenceWarning(UserWarning):
@@ -61,6 +61,8 @@ def as_number(name: str, value: Any) -> float:
     """A real number, from a Python number or any library's scalar."""
     if type(value) is float:
         return value
+    if getattr(value, "requires_grad", False) or is_tracked(value) == "jax":
+        raise NotImplementedError(f"{name} is not differentiated or traced: pass a plain number")
     is_scalar = getattr(value, "shape", None) == () and np.dtype(type(value.item())).kind in "iuf"
     if isinstance(value, bool) or not (is_scalar or isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -10,7 +10,7 @@ import importlib
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ def load() -> tuple[Any, Any]:
             f"CUDA is not available: CuPy is missing ({error}); "
             "install fastot's extra 'cuda13' or 'cuda12'"
         ) from None
+
+
+class _Stream(NamedTuple):
+    """A stream's handle, in the CUDA stream protocol."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
 
 class Gpu:
@@ -68,6 +77,19 @@ class Gpu:
             cuda.get_current_stream().synchronize()
             with cuda.Stream.from_external(stream):
                 yield
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """Makes the device, and a stream of another library, CuPy's current ones."""
+        with (
+            self._cupy.cuda.Device(self.device),
+            self._cupy.cuda.Stream.from_external(_Stream(stream)),
+        ):
+            yield
+
+    def view(self, buffer: Any) -> Any:
+        """Of anything with the CUDA array interface."""
+        return self._cupy.asarray(buffer)
 
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream().ptr)

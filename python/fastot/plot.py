@@ -35,6 +35,8 @@ def _single(result: Transport) -> None:
 
 
 def _planar(points: Array, columns: tuple[int, int]) -> Array:
+    if points.shape[1] == 1:
+        raise ValueError("the points are on a line, and this picture needs two dimensions")
     if max(columns) >= points.shape[1]:
         raise ValueError(f"columns is {columns}, but the points have {points.shape[1]} dimensions")
     return points[:, list(columns)]
@@ -118,6 +120,8 @@ def mixture(
         >>> gmm = fastot.GaussianMixture([0.3, 0.7], [[0, 0], [4, 1]], [[1, 2], [2, 0.5]])
         >>> ax = fastot.plot.mixture(gmm)
     """
+    if not isinstance(gmm, GaussianMixture):
+        raise TypeError(f"gmm must be a GaussianMixture, such as a fit's .gmm; not {gmm!r:.60}")
     ax, (weights, means, covariances) = ax or plt.gca(), gmm._parameters
     means = _planar(means, columns)
     variances, axes = np.linalg.eigh(in_full(covariances)[:, list(columns)][:, :, list(columns)])
@@ -142,6 +146,10 @@ def coupling(
         >>> second = fastot.GaussianMixture([0.5, 0.5], [[0, 6], [5, 6]], np.ones((2, 2)))
         >>> ax = fastot.plot.coupling(fastot.solve_gmm(first, second, reg=0))
     """
+    if not isinstance(transport, MixtureTransport):
+        raise TypeError(
+            f"transport must come from solve_gmm, or be a fit's .transport; not {transport!r:.60}"
+        )
     ax = mixture(transport.gmm0, columns=columns, color=_SOURCE, ax=ax)
     mixture(transport.gmm1, columns=columns, color=_TARGET, ax=ax)
     starts, ends = (_planar(g._parameters.means, columns) for g in (transport.gmm0, transport.gmm1))

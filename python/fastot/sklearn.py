@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import fastot
 from fastot.arrays import Array
-from fastot.errors import as_count
+from fastot.errors import as_count, as_positive
 from fastot.mixture.covariance import KINDS
 from fastot.mixture.parameters import Parameters, in_full
 from fastot.mixture.start import start_around
@@ -88,7 +88,8 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
             "max_iter": self.max_iter,
             "n_init": self.n_init,
             "rng": rng,
-            "covariance_ridge": 0 if self.reg_covar is None else self.reg_covar,
+            "covariance_ridge": as_positive("reg_covar", self.reg_covar or 0, or_zero=True),
+            "keep_outliers": True,
             "progress": bool(self.verbose),
         }
         with warnings.catch_warnings():
@@ -132,8 +133,15 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
     def _mixture(self) -> fastot.GaussianMixture:
         """From the attributes as they are now, since scripts set them by hand."""
         check_is_fitted(self, "means_")
-        covariances = self._stacked(np.asarray(self.covariances_), *np.shape(self.means_))
-        return fastot.GaussianMixture(self.weights_, self.means_, covariances)
+        shape, weights = np.shape(self.means_), np.asarray(self.weights_)
+        if hasattr(self, "covariances_"):
+            covariances = self._stacked(np.asarray(self.covariances_), *shape)
+        else:
+            factors = self._stacked(np.asarray(self.precisions_cholesky_), *shape)
+            covariances = (
+                factors**-2.0 if factors.ndim == 2 else np.linalg.inv(factors @ factors.mT)
+            )
+        return fastot.GaussianMixture(weights / weights.sum(), self.means_, covariances)
 
     def _stacked(self, matrices: Array, k: int, d: int) -> Array:
         """From scikit-learn's shape for this kind, to (K, d, d) or (K, d)."""
@@ -176,6 +184,8 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
                 1 / precisions if precisions.ndim == 2 else np.linalg.inv(precisions)
             )
         means = given.get("means", self.init_params.startswith("random"))
+        if "means" in given and len(np.unique(means, axis=0)) < k:
+            means = False  # Equal means would get equal shapes, and EM could never part them.
         starts = (
             start_around(x, weights, k, means, self.covariance_type, rng)._replace(**given)
             if len(given) < 3

@@ -13,7 +13,8 @@ class Stored:
     """A public class whose state is `_state()`, and which `_restore(**state)` rebuilds."""
 
     def __init_subclass__(cls) -> None:
-        cls.__module__ = "fastot"
+        if Stored in cls.__bases__:
+            cls.__module__ = "fastot"
 
     def _state(self) -> dict[str, Any]:
         return dict(vars(self))

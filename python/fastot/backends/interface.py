@@ -34,6 +34,12 @@ class PlanOp(enum.IntEnum):
     WEIGHT_GRADIENT = 6
     TOP_K = 7
     SAMPLE = 8
+    # For derivatives. These take f and g with the logs of the weights already in them.
+    SOFT_MINIMUM = 9
+    RAW_APPLY = 10
+    WEIGHTED_MASS = 11
+    WEIGHTED_ENTRIES = 12
+    WEIGHTED_GRADIENT = 13
 
 
 @dataclass(slots=True)
@@ -53,6 +59,7 @@ class Problem:
     rho_b: float = math.inf
     normalize: bool = False
     mass_tolerance: float = 1e-4
+    are_bins: bool = False  # The points are those of histograms.
     symmetric: bool = False  # The two sides are the same measure.
 
     @property
@@ -63,6 +70,11 @@ class Problem:
     def dtype(self) -> np.dtype[Any]:
         dtype: np.dtype[Any] = self.x.dtype
         return dtype if self.y is None or self.y.dtype == dtype else FLOAT64
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether a point without weight is padding, and not an empty bin."""
+        return self.y is not None and not self.are_bins
 
     @property
     def balanced(self) -> bool:
@@ -116,6 +128,10 @@ class PlanRequest(NamedTuple):
     width: int
     out: Array | None
     indices: Array | None
+    # The weighted operations multiply the plan by (left values') (constant + slope cost).
+    left: Array = None
+    constant: float = 1.0
+    slope: float = 0.0
 
 
 class Components(NamedTuple):
@@ -216,6 +232,12 @@ class Backend(abc.ABC):
         progress: Progress | None,
     ) -> Summary:
         """Fill `out`, starting from the column potentials `init`."""
+
+    @abc.abstractmethod
+    def solve_newton(
+        self, problem: Problem, tol: float, g: Array, right_side: Array, out: Solution
+    ) -> Summary:
+        """Solve the Newton system at `g`, and write that times the columns' shares to `out.g`."""
 
     @abc.abstractmethod
     def read_plan(self, problem: Problem, request: PlanRequest) -> Summary:

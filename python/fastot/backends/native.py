@@ -24,7 +24,7 @@ from fastot.progress import Progress
 
 def _spec(p: Problem) -> tuple[Any, ...]:
     sizes = (p.batch, p.n, p.m, p.d, METRICS.index(p.metric))
-    options = (p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance, p.symmetric)
+    options = (p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance, p.has_padding, p.symmetric)
     return (*sizes, p.x, p.y, p.a, p.b, *options)
 
 
@@ -44,10 +44,26 @@ class NativeBackend(Backend):
         out: Solution,
         progress: Progress | None,
     ) -> Summary:
+        return self._solve(problem, stopping, init, None, out, progress)
+
+    def solve_newton(
+        self, problem: Problem, tol: float, g: Array, right_side: Array, out: Solution
+    ) -> Summary:
+        return self._solve(problem, Stopping(tol, tol, 2**61), g, right_side, out, None)
+
+    def _solve(
+        self,
+        problem: Problem,
+        stopping: Stopping,
+        init: Array,
+        right_side: Array,
+        out: Solution,
+        progress: Progress | None,
+    ) -> Summary:
         budget = 0 if problem.y is None else self.cost_budget()
         with self.scope():
             found = self.module.solve(
-                self.context, _spec(problem), *stopping, init, budget, out, progress
+                self.context, _spec(problem), *stopping, init, right_side, budget, out, progress
             )
         return Summary(*found)
 

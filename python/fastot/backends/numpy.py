@@ -113,17 +113,43 @@ class NumpyBackend(Backend):
             if dense is None or (values is not None and not np.isfinite(values).all()):
                 return Summary(Status.BAD_INPUT, number)
             f = np.zeros(problem.n) if request.f is None else problem.part(request.f, index, 1)
-            g = problem.part(request.g, index, 1)
+            g = np.zeros(problem.m) if request.g is None else problem.part(request.g, index, 1)
             if request.transposed:
                 dense, f, g = dense.transposed(), g, f
             if request.op == PlanOp.WEIGHT_GRADIENT:
                 rho = problem.rho_b if request.transposed else problem.rho_a
                 results: tuple[Array, Array] = _weight_gradient(problem, dense, f, rho), None
+            elif request.op >= PlanOp.SOFT_MINIMUM:
+                left = None if request.left is None else problem.part(request.left, index, 2)
+                weights = values if left is None else left if values is None else left @ values.T
+                results = _read_weighted(problem, request, dense, f, g, weights), None
             else:
                 results = _read_rows(problem, request, dense, f, g, values)
             for array, result in zip((request.out, request.indices), results, strict=True):
                 if array is not None:
                     array[index] = np.reshape(result, array[index].shape)
+        return Summary()
+
+    @np.errstate(all="ignore")
+    def solve_newton(
+        self, problem: Problem, tol: float, g: Array, right_side: Array, out: Solution
+    ) -> Summary:
+        for index in np.ndindex(problem.batch):
+            dense = self._dense(problem, index)
+            assert dense is not None
+            exponents = np.log(dense.b) + (problem.part(g, index, 1) - dense.cost) / problem.reg
+            log_sums, keep = log_sum_exp(exponents, 1), 1 / (1 + problem.reg / problem.rho_a)
+            rows = np.nan_to_num(np.exp(exponents - log_sums[:, None]))
+            log_masses = np.where(
+                np.isfinite(log_sums), np.log(dense.a) + (1 - keep) * log_sums, -np.inf
+            )
+            plan = np.nan_to_num(np.exp(log_masses - log_sum_exp(log_masses)))[:, None] * rows
+            shares = plan.sum(0)
+            diagonal = shares * (1 + problem.reg / problem.rho_b + max(1e-4 * tol, 1e-14)) + 1e-200
+            system = np.eye(problem.m) - keep * plan.T @ rows / diagonal
+            given = problem.part(right_side, index, 1)
+            given = given - problem.balanced * given.sum() * shares
+            out.g[index] = shares / diagonal * np.linalg.solve(system, given)
         return Summary()
 
     def weigh(self, measures: Measures, metric: str, d: int) -> tuple[Array, Array]:
@@ -210,6 +236,26 @@ def _read_rows(
     return None, np.where(rows.any(1), _locate(rows, values), -1)
 
 
+def _read_weighted(
+    problem: Problem, request: PlanRequest, dense: _Dense, p: Array, q: Array, weights: Array
+) -> Array:
+    exponents = (q - dense.cost) / problem.reg
+    if request.op == PlanOp.SOFT_MINIMUM:
+        return np.nan_to_num(-problem.reg * log_sum_exp(exponents, 1), posinf=0)
+    terms = np.exp(np.minimum(p[:, None] / problem.reg + exponents, 600))
+    if request.op == PlanOp.RAW_APPLY:
+        return terms @ weights
+    terms = np.where(
+        terms > 0, terms * weights * (request.constant + request.slope * dense.cost), 0
+    )
+    if request.op != PlanOp.WEIGHTED_GRADIENT:
+        return terms.sum(1) if request.op == PlanOp.WEIGHTED_MASS else terms
+    assert dense.x is not None and dense.y is not None
+    return np.einsum(
+        "ij,ijk->ik", terms, cost_gradients(dense.x[:, None], dense.y[None], problem.metric)
+    )
+
+
 def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> Array:
     slope = f if rho == math.inf else -(rho + problem.reg) * np.expm1(-f / rho)
     slope = slope + problem.reg * (dense.b.sum() - 1)
@@ -217,5 +263,5 @@ def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> A
         slope = (slope - dense.a[dense.a > 0] @ slope[dense.a > 0]) / dense.given_masses[0]
     if not problem.balanced:
         return slope
-    counted = dense.a > (-1 if dense.x is None else 0)
+    counted = dense.a > (0 if problem.has_padding else -1)
     return np.where(counted, slope - slope[counted].mean(), 0)

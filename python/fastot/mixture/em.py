@@ -39,6 +39,7 @@ class Em:
     tol: float = DEFAULT_TOL
     max_iter: int = DEFAULT_MAX_ITER
     on_step: Callable[[], object] = lambda: None
+    keeps_outliers: bool = False
     is_exact = True
 
     def evaluate(self, parameters: Parameters) -> _State:
@@ -94,7 +95,7 @@ class Em:
         if sample := self.points.thinned(components):
             rough = Em(sample, self.rule, max(self.tol, ROUGH_TOL), self.max_iter)
             start = rough.run(start).parameters
-        return self.run_without_outliers(start)
+        return self.run(start) if self.keeps_outliers else self.run_without_outliers(start)
 
     def run_without_outliers(self, start: Parameters) -> Run:
         run = self.run(start)

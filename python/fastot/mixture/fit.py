@@ -29,7 +29,7 @@ class GmmFit(Stored):
         history: (n_iter,) that mean after each step, over the points that were fitted.
         converged: Whether the estimated remaining gain fell below `tol`.
         n_iter: The steps taken, each one pass over the points.
-        outliers: The rows that were left out, because a few far points had a component to
+        outliers: The rows that were left out, because one or two far points had a component to
             themselves. It is nearly always empty.
     """
 
@@ -74,6 +74,7 @@ def fit_gmm(
     rng: Any = None,
     covariance_floor: float = DEFAULT_FLOOR,
     covariance_ridge: float = 0.0,
+    keep_outliers: bool = False,
     backend: str | None = None,
     progress: bool = False,
 ) -> GmmFit:
@@ -93,6 +94,8 @@ def fit_gmm(
         covariance_floor: The least variance in any direction, with each column in units of its
             robust spread.
         covariance_ridge: A variance, in the data's units, that each step adds to every diagonal.
+        keep_outliers: Let one or two far points have a component to themselves, where by default
+            they are left out. Set it when comparing likelihoods, as BIC does.
         backend: "cpu", "cuda" or "numpy"; by default the work runs where the data is.
         progress: Show a tqdm bar.
 
@@ -113,7 +116,7 @@ def fit_gmm(
     points = Points.from_arrays("x", x, "sample_weight", sample_weight, engine)
     rule = CovarianceRule(points.spread, covariance, floor, ridge)
     with single_threaded_blas(), step_counter(progress) as on_step:
-        em = Em(points, rule, tol, max_iter, on_step)
+        em = Em(points, rule, tol, max_iter, on_step, bool(keep_outliers))
         if isinstance(init, GaussianMixture):
             run = em.run(given_start("init", init, points))
         else:

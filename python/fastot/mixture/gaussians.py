@@ -18,6 +18,7 @@ from fastot.arrays import (
     is_half,
     to_host,
 )
+from fastot.autodiff.dispatch import tracker
 from fastot.backends import choose_backend
 from fastot.backends.interface import Backend
 from fastot.errors import check_finite, first_index, place
@@ -139,16 +140,21 @@ def affine_maps(first: Gaussians, second: Gaussians, backend: Backend) -> tuple[
     return linear, second.means - (linear @ first.means[..., None])[..., 0]
 
 
-def _as_gaussians(side: int, mean: Any, cov: Any) -> tuple[Gaussians, Array, np.dtype[Any]]:
-    means = np.atleast_1d(to_host(as_floats(f"mean{side}", mean)))
-    covariances = to_host(as_floats(f"cov{side}", cov))
-    covariances = covariances.reshape(1, 1) if covariances.ndim == 0 else covariances
+def shaped_as_gaussians(side: int, means: Any, covariances: Any) -> tuple[Any, Any]:
+    means = means[None] if means.ndim == 0 else means
+    covariances = covariances[None, None] if covariances.ndim == 0 else covariances
     d = means.shape[-1]
     if d == 0 or covariances.shape[-2:] != (d, d):
         raise ValueError(
             f"mean{side} has shape {means.shape} and cov{side} has shape {covariances.shape}: "
             "they must be (..., d) and (..., d, d)"
         )
+    return means, covariances
+
+
+def as_gaussians(side: int, mean: Any, cov: Any) -> tuple[Gaussians, Array, np.dtype[Any]]:
+    given = (to_host(as_floats(f"{name}{side}", v)) for name, v in (("mean", mean), ("cov", cov)))
+    means, covariances = shaped_as_gaussians(side, *given)
     check_finite(f"mean{side}", means)
     roots, _ = covariance_roots(f"cov{side}", covariances, is_half(cov))
     return Gaussians(means.astype(FLOAT64), roots), covariances, np.result_type(means, covariances)
@@ -157,8 +163,8 @@ def _as_gaussians(side: int, mean: Any, cov: Any) -> tuple[Gaussians, Array, np.
 def _as_pairs(
     mean0: Any, cov0: Any, mean1: Any, cov1: Any, *, for_map: bool
 ) -> tuple[Gaussians, Gaussians, Any]:
-    first, covariances, dtype0 = _as_gaussians(0, mean0, cov0)
-    second, _, dtype1 = _as_gaussians(1, mean1, cov1)
+    first, covariances, dtype0 = as_gaussians(0, mean0, cov0)
+    second, _, dtype1 = as_gaussians(1, mean1, cov1)
     d = first.means.shape[-1]
     if d != second.means.shape[-1]:
         raise ValueError(
@@ -188,7 +194,12 @@ def gaussian_w2_squared(
         >>> print(fastot.gaussian_w2_squared([0, 0], np.eye(2), [3, 4], 4 * np.eye(2)))
         27.0
     """
-    origin = common_origin(mean0=mean0, cov0=cov0, mean1=mean1, cov1=cov1)
+    given = {"mean0": mean0, "cov0": cov0, "mean1": mean1, "cov1": cov1}
+    if framework := tracker(*given.values()):
+        from fastot.autodiff.gaussians import w2_tracked
+
+        return w2_tracked(framework, given, backend)
+    origin = common_origin(**given)
     first, second, dtype = _as_pairs(mean0, cov0, mean1, cov1, for_map=False)
     squares = w2_squared(first, second, choose_backend(backend, origin).on_host())
     return export(np.asarray(squares, dtype), origin)

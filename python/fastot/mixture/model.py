@@ -18,6 +18,7 @@ from fastot.arrays import (
     stored_origin,
     to_host,
 )
+from fastot.autodiff.dispatch import tracker
 from fastot.backends import choose_backend
 from fastot.backends.interface import Components, PointOutputs
 from fastot.errors import as_count, check_finite, check_weights, refuse_entries
@@ -26,6 +27,17 @@ from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regula
 from fastot.mixture.parameters import Parameters, components_of, in_full
 from fastot.mixture.rows import as_rows
 from fastot.storage import Stored
+
+
+def checked_shapes(weights: Any, means: Any, covariances: Any) -> tuple[Any, Any, Any]:
+    means, covariances = (p[:, None] if p.ndim == 1 else p for p in (means, covariances))
+    k, d = means.shape if means.ndim == 2 else (0, 0)
+    if k * d == 0 or weights.shape != (k,) or covariances.shape not in ((k, d), (k, d, d)):
+        raise ValueError(
+            f"weights, means and covariances have shapes {weights.shape}, {means.shape} and "
+            f"{covariances.shape}: they must be (K,), (K, d), and (K, d, d) or (K, d)"
+        )
+    return weights, means, covariances
 
 
 class GaussianMixture(Stored):
@@ -48,17 +60,19 @@ class GaussianMixture(Stored):
     _parameters: Parameters  # The same, exactly symmetric.
 
     def __init__(self, weights: Any, means: Any, covariances: Any):
+        if framework := tracker(weights, means, covariances):
+            from fastot.autodiff.gaussians import track_mixture
+
+            track_mixture(self, framework, weights=weights, means=means, covariances=covariances)
+        else:
+            self._check_and_set(weights, means, covariances)
+
+    def _check_and_set(self, weights: Any, means: Any, covariances: Any) -> None:
         origin = common_origin(weights=weights, means=means, covariances=covariances)
         tolerance, half = 1e-2 if is_half(weights) else 1e-4, is_half(covariances)
         weights, means = host_float64("weights", weights), host_float64("means", means)
         covariances = to_host(as_floats("covariances", covariances))
-        means, covariances = (p[:, None] if p.ndim == 1 else p for p in (means, covariances))
-        k, d = means.shape if means.ndim == 2 else (0, 0)
-        if k * d == 0 or weights.shape != (k,) or covariances.shape not in ((k, d), (k, d, d)):
-            raise ValueError(
-                f"weights, means and covariances have shapes {weights.shape}, {means.shape} and "
-                f"{covariances.shape}: they must be (K,), (K, d), and (K, d, d) or (K, d)"
-            )
+        weights, means, covariances = checked_shapes(weights, means, covariances)
         if abs((mass := check_weights("weights", weights)) - 1) > tolerance:
             raise ValueError(f"weights sum to {mass:.8g}, not 1: divide them by their sum")
         check_finite("means", means)

@@ -1,8 +1,8 @@
 """Takes back the components that EM has spent on a few far points.
 
-The likelihood grows without bound as a component closes in on points too few to give it a
-covariance, so EM can end there from any start. Such a fit says nothing of the data. Those points
-are left out, and the component is put to use again.
+The likelihood grows without bound as a component closes in on a point or two, so EM can end there
+from any start. Such a component says nothing of the data. Its points are left out, and it is put to
+use again.
 """
 
 import numpy as np
@@ -37,12 +37,15 @@ def without_captors(
     points: Points, parameters: Parameters, mass: Array
 ) -> tuple[Points, list[int]]:
     """The points less those that have a component to themselves, and those components."""
-    few = min(max(points.d, 2) + 0.5, points.count / (10 * len(mass)))
+    few = min(2.5, points.count / (10 * len(mass)))
+    # In a column that is mostly one value, as counts and pixels are, any other value is ordinary.
+    reach = np.where(points.has_quartiles, _FAR * points.spread, np.inf)
     offsets = (parameters.means - points.median) ** 2 + diagonals(parameters.covariances)
-    is_far = (offsets > (_FAR * points.spread) ** 2).any(1)
+    is_far = (offsets > reach**2).any(1)
     # Pooled clouds have equal shares, so a point of the smallest weighs the most.
     least_count = mass * len(points.clouds) * min(cloud.count for cloud in points.clouds)
-    suspects = np.flatnonzero(is_far & (mass > 0) & (least_count < few))
+    # A wide component on one outlier also has a small share in many other points.
+    suspects = np.flatnonzero(is_far & (mass > 0) & (least_count < few + points.d))
     if not len(suspects):
         return points, []
     found = [_held_by(suspects, cloud, parameters, points.backend) for cloud in points.clouds]
@@ -56,7 +59,7 @@ def without_captors(
         are_held = np.isin(owners, captors)
         rows, owners = rows[are_held], owners[are_held]
         offsets = np.abs(cloud.x.take(rows) - points.median) if len(rows) else np.empty((0, 1))
-        are_far = (offsets > _FAR * points.spread).any(1)
+        are_far = (offsets > reach).any(1)
         clouds.append(cloud.without(rows[are_far]) if are_far.any() else cloud)
         spare |= set(owners[are_far].tolist())
     return points.with_clouds(clouds), sorted(spare)

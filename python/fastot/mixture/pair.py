@@ -239,9 +239,12 @@ def fit_gmm_pair(
         objective = run.history[-1][3]
     if tol > 0 and not run.converged:
         remedy = "learning_rate, or use method='auto'" if method == "adam" else "tol"
+        remedy = f"raise max_iter or {remedy}"
+        if method == "auto" and len(run.history) < max_iter:
+            remedy = "no step gains, as when components have too few points; ask for fewer"
+
         warnings.warn(
-            f"the pair fit did not reach tol={tol:g} in {len(run.history)} EM steps: "
-            f"raise max_iter or {remedy}",
+            f"the pair fit did not reach tol={tol:g} in {len(run.history)} EM steps: {remedy}",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -143,14 +143,10 @@ class _Landscape:
 
     def _rounding(self, state: _State) -> float:
         """T is only so precise, and a covariance that can barely be factorised is not at all."""
-        if (self.rule.least(state.parameters.covariances)[:, 0] > self.rule.floor).any():
-            return np.inf
         penalty, cost = self.term.penalty, state.coupling.cost
-        return (
-            penalty.weight
-            * float(cost.max())
-            * (tight_tolerance(cost, penalty.reg) if penalty.reg else 1e-14)
-        )
+        precision = tight_tolerance(cost, penalty.reg) if penalty.reg else 1e-14
+        condition = (diagonals(state.parameters.covariances) * (state.whiteners**2).sum(1)).max()
+        return float(penalty.weight * cost.max() * precision + 1e-14 * condition)
 
     def _normalised(self, weights: Array) -> Array:
         weights = np.maximum(weights, 1e-16)

@@ -99,8 +99,8 @@ class Points:
         return np.concatenate([cloud.draw(levels) for cloud in self.clouds], dtype=np.float64)
 
     @cached_property
-    def _summary(self) -> tuple[Array, Array]:
-        """Each column's median, and its deviation estimated so that outliers do not count."""
+    def _summary(self) -> tuple[Array, Array, Array]:
+        """Each column's median, its deviation without outliers, and whether quartiles gave that."""
         columns = np.sort(np.ascontiguousarray(self.sample(_SPREAD_SAMPLE).T))
         low, middle, high = (columns[:, columns.shape[1] * quarter // 4] for quarter in (1, 2, 3))
         deviation = (high - low) / _NORMAL_IQR
@@ -115,16 +115,21 @@ class Points:
             flat = Components(np.ones(1), middle[None], np.zeros((1, self.d)), np.zeros(1))
             squares = self._sums(flat, flat.means)[2 + self.d :]
             deviation = np.where(deviation > 0, deviation, np.sqrt(squares))
-        return middle, deviation
+        return middle, deviation, high > low
 
     @property
     def median(self) -> Array:
         return self._summary[0]
 
+    @property
+    def has_quartiles(self) -> Array:
+        """(d,): False for a column whose middle half is one value."""
+        return self._summary[2]
+
     @cached_property
     def spread(self) -> Array:
         """(d,): each column's robust deviation; for a constant one, a small part of its value."""
-        middle, deviation = self._summary
+        middle, deviation, _ = self._summary
         spread = np.where(deviation > 0, deviation, 1e-4 * np.abs(middle))
         spread[spread == 0] = spread[spread > 0].min() if spread.any() else 1
         if spread.min() < 1e-140:

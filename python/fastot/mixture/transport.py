@@ -196,6 +196,11 @@ def solve_gmm(
         raise ValueError(
             f"gmm0 has dimension {gmm0.dimension} and gmm1 has {gmm1.dimension}: they must agree"
         )
+    if not type(gmm0) is type(gmm1) is GaussianMixture:
+        from fastot.autodiff.gaussians import TrackedMixture, solve_gmm_tracked
+
+        if isinstance(gmm0, TrackedMixture) or isinstance(gmm1, TrackedMixture):
+            return solve_gmm_tracked(gmm0, gmm1, reg, unbalanced, backend)
     host = choose_backend(backend, HOST).on_host()
     cost = _costs(gmm0, gmm1, host)
     weights = gmm0._parameters.weights, gmm1._parameters.weights

@@ -11,18 +11,19 @@ from fastot.arrays import (
     FLOAT64,
     Array,
     Origin,
-    common_origin,
     contiguous,
     export,
     stored_origin,
     to_host,
     unshared,
 )
+from fastot.autodiff.dispatch import tracker
 from fastot.backends.interface import Backend, Problem
 from fastot.storage import Stored
 from fastot.transport import inputs
 from fastot.transport.auto_reg import auto_reg
 from fastot.transport.debiasing import debiased
+from fastot.transport.inputs import Options
 from fastot.transport.result import Transport
 from fastot.transport.running import merged, run, warn_of_misses
 from fastot.transport.solve import Reg, Unbalanced
@@ -36,10 +37,10 @@ class Divergence(Stored):
     passed in, so do not change those while you use the result.
     """
 
-    def __init__(self, parts: list[Transport], doubt: float, origin: Origin):
-        """`parts` are the three problems; or the first alone, if the others are known to be 0."""
+    def __init__(self, parts: list[Transport], summary: dict[str, Array], origin: Origin):
+        """`parts` are from `three_problems`, and the summary's arrays are on the host."""
         self._parts = parts
-        self._doubt = doubt
+        self._summary = summary
         self._origin = origin
 
     @property
@@ -50,22 +51,22 @@ class Divergence(Stored):
     @cached_property
     def value(self) -> Array:
         """(...): the divergence. It is never negative for the built-in metrics."""
-        return self._export(self._host_value, self._problem.dtype)
+        return export(self._summary["value"], self._origin)
 
     @cached_property
     def converged(self) -> Array:
         """(...): whether `marginal_error` reached `tol`."""
-        return self._export(self._scalars("converged").all(0), bool)
+        return export(self._summary["converged"], self._origin)
 
     @cached_property
     def marginal_error(self) -> Array:
         """(...): as in `Transport`."""
-        return self._export(self._scalars("marginal_error").max(0), self._problem.dtype)
+        return export(self._summary["marginal_error"], self._origin)
 
     @cached_property
     def n_iter(self) -> Array:
         """(...): the steps taken."""
-        return self._export(self._scalars("n_iter").max(0), np.int64)
+        return export(self._summary["n_iter"], self._origin)
 
     @cached_property
     def grad_a(self) -> Array:
@@ -96,29 +97,7 @@ class Divergence(Stored):
 
     @cached_property
     def _masses(self) -> tuple[Any, Any]:
-        problem = self._problem
-        a, b = (
-            1.0 if w is None or problem.normalize else to_host(w).sum(-1, dtype=FLOAT64)
-            for w in (problem.a, problem.b)
-        )
-        return a, b
-
-    @cached_property
-    def _host_value(self) -> Array:
-        cross, *own = self._scalars("value")
-        if not own:
-            return cross
-        values = cross, own[0], own[1]
-        return debiased(values, self._masses, self.reg, self._problem.balanced, self._doubt)
-
-    def _scalars(self, name: str) -> Array:
-        found = np.empty((len(self._parts), *self._problem.batch))
-        for k, part in enumerate(self._parts):
-            found[k] = to_host(getattr(part._solution, name))
-        return found
-
-    def _export(self, array: Array, dtype: Any) -> Array:
-        return export(np.asarray(array, dtype), self._origin)
+        return _masses(self._problem)
 
     def _weight_gradient(self, name: str, side: int) -> Array:
         own = self._parts[side : side + 1]
@@ -133,19 +112,49 @@ class Divergence(Stored):
         return export(total, self._origin)
 
     def __repr__(self) -> str:
-        problem, converged = self._problem, self._scalars("converged").all(0)
+        problem, converged = self._problem, self._summary["converged"]
         if problem.batch:
             state = f"batch={problem.batch}, converged={converged.sum()}/{converged.size}"
         else:
-            state = f"value={self._host_value:.6g}, converged={converged}"
+            state = f"value={self._summary['value']:.6g}, converged={converged}"
         return f"Divergence({state}, size={problem.n}x{problem.m}, reg={problem.reg:.4g})"
 
     def _state(self) -> dict[str, Any]:
-        return {"parts": self._parts, "doubt": self._doubt, "library": self._origin.library}
+        return {"parts": self._parts, "summary": self._summary, "library": self._origin.library}
 
     def _restore(self, **state: Any) -> None:
-        self._parts, self._doubt = state["parts"], state["doubt"]
+        self._parts, self._summary = state["parts"], state["summary"]
         self._origin = stored_origin(state["library"])
+
+
+def _masses(problem: Problem) -> tuple[Any, Any]:
+    a, b = (
+        1.0 if w is None or problem.normalize else to_host(w).sum(-1, dtype=FLOAT64)
+        for w in (problem.a, problem.b)
+    )
+    return a, b
+
+
+def _summarise(parts: list[Transport], tol: float) -> dict[str, Array]:
+    problem = parts[0]._problem
+    found = np.empty((4, len(parts), *problem.batch))
+    for k, part in enumerate(parts):
+        value, _, *rest = part._solution[2:7]
+        for row, array in enumerate((value, *rest)):
+            found[row, k] = to_host(array)
+    values, errors, steps, converged = found
+    doubt = tol if problem.y is None else math.inf
+    value = (
+        debiased(tuple(values), _masses(problem), problem.reg, problem.balanced, doubt)
+        if len(parts) > 1
+        else values[0]
+    )
+    return {
+        "value": np.asarray(value, problem.dtype),
+        "marginal_error": np.asarray(errors.max(0), problem.dtype),
+        "n_iter": np.asarray(steps.max(0), np.int64),
+        "converged": np.asarray(converged.all(0)),
+    }
 
 
 def divergence(
@@ -180,16 +189,14 @@ def divergence(
         >>> print(f"{result.value:.4f}")
         0.8023
     """
-    origin = common_origin(cost=cost, a=a, b=b)
-    engine = inputs.backend_for(backend, origin, reg)
-    cost = inputs.as_cost(cost, engine)
-    if cost.shape[-2] != cost.shape[-1]:
-        raise ValueError(
-            f"a divergence needs a square cost, between one set of bins; not {cost.shape}: "
-            "for two sets of points, use divergence_sample"
-        )
-    problem = inputs.make_problem("given", cost, None, a, b, reg, unbalanced, normalize, engine)
-    return _solve(problem, engine, origin, tol, max_iter, progress)
+    return _solve(
+        "given",
+        cost,
+        None,
+        a,
+        b,
+        Options(reg, unbalanced, normalize, tol, max_iter, backend, progress),
+    )
 
 
 def divergence_sample(
@@ -216,11 +223,24 @@ def divergence_sample(
         >>> print(f"{fastot.divergence_sample(x, y, [0.2, 0.3, 0.5], [0.6, 0.4], reg=1).value:.4f}")
         0.1991
     """
-    origin = common_origin(x=x, y=y, a=a, b=b)
-    engine = inputs.backend_for(backend, origin, reg)
-    x, y = inputs.as_clouds(x, y, metric, engine)
-    problem = inputs.make_problem(metric, x, y, a, b, reg, unbalanced, normalize, engine)
-    return _solve(problem, engine, origin, tol, max_iter, progress)
+    inputs.check_metric(metric)
+    return _solve(
+        metric, x, y, a, b, Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
+    )
+
+
+def _solve(metric: str, x: Any, y: Any, a: Any, b: Any, options: Options) -> Divergence:
+    if framework := tracker(x, y, a, b):
+        from fastot.autodiff.results import solve_tracked
+
+        result: Divergence = solve_tracked(framework, True, metric, x, y, a, b, None, options)
+        return result
+    return solve_problem(
+        *inputs.prepare(metric, x, y, a, b, options),
+        options.tol,
+        options.max_iter,
+        options.progress,
+    )
 
 
 def _with_itself(problem: Problem, x: Array, weights: Array | None) -> Problem:
@@ -237,7 +257,19 @@ def _with_itself(problem: Problem, x: Array, weights: Array | None) -> Problem:
     )
 
 
-def _solve(
+def three_problems(problem: Problem) -> list[Problem]:
+    """Or the first alone, where the others are known to be 0."""
+    if problem.reg == 0 and problem.y is not None:
+        return [problem]
+    y = problem.x if problem.y is None else problem.y
+    return [
+        problem,
+        _with_itself(problem, problem.x, problem.a),
+        _with_itself(problem, y, problem.b),
+    ]
+
+
+def solve_problem(
     problem: Problem,
     backend: Backend,
     origin: Origin,
@@ -245,14 +277,16 @@ def _solve(
     max_iter: int | None,
     progress: bool,
 ) -> Divergence:
+    if problem.y is None and problem.n != problem.m:
+        raise ValueError(
+            f"a divergence needs a square cost, between one set of bins; not {problem.x.shape}: "
+            "for two sets of points, use divergence_sample"
+        )
     inputs.check_one_penalty(problem.rho_a, problem.rho_b)
     stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
     if math.isnan(problem.reg):
         problem.reg = auto_reg(problem, backend)
-    problems = [problem]
-    if (problem.reg > 0 or problem.y is None) and 0 not in problem.batch:
-        y = problem.x if problem.y is None else problem.y
-        problems += _with_itself(problem, problem.x, problem.a), _with_itself(problem, y, problem.b)
+    problems = three_problems(problem)
     parts, summaries = [], []
     for own in problems:
         # The three values nearly cancel, so they are kept in float64.
@@ -260,5 +294,5 @@ def _solve(
         summaries.append(run(own, backend, stopping, None, solution, progress))
         parts.append(Transport(own, solution, backend, backend.origin))
     count = sum(math.prod(own.batch) for own in problems)
-    warn_of_misses(merged(summaries), count, stopping, problem.reg, stacklevel=3)
-    return Divergence(parts, stopping.accuracy if problem.y is None else math.inf, origin)
+    warn_of_misses(merged(summaries), count, stopping, problem.reg, stacklevel=4)
+    return Divergence(parts, _summarise(parts, stopping.accuracy), origin)

@@ -4,11 +4,20 @@ Shapes and options are checked here. The kernels check the numbers as they first
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, Array, Origin, Shape, as_floats, contiguous, is_half
+from fastot.arrays import (
+    FLOAT32,
+    Array,
+    Origin,
+    Shape,
+    as_floats,
+    common_origin,
+    contiguous,
+    is_half,
+)
 from fastot.backends import choose_backend
 from fastot.backends.interface import METRICS, Backend, Problem, Stopping
 from fastot.errors import as_count, as_number, as_positive
@@ -18,10 +27,26 @@ DEFAULT_MAX_ITER = 10_000
 COST_REMEDY = "a cost is a number, or +inf to forbid the pair"
 
 
+class Options(NamedTuple):
+    """The keywords that every transport call has, as they were given."""
+
+    reg: Any
+    unbalanced: Any
+    normalize: bool
+    tol: Any
+    max_iter: int | None
+    backend: str | None
+    progress: bool
+
+
+def _check_cost(shape: Shape) -> None:
+    if len(shape) < 2 or 0 in shape[-2:]:
+        raise ValueError(f"cost must have shape (..., n, m) with n, m >= 1, not {shape}")
+
+
 def as_cost(cost: Any, backend: Backend) -> Array:
     cost = backend.put(as_floats("cost", cost))
-    if cost.ndim < 2 or 0 in cost.shape[-2:]:
-        raise ValueError(f"cost must have shape (..., n, m) with n, m >= 1, not {cost.shape}")
+    _check_cost(cost.shape)
     if cost.strides[-1] != cost.itemsize and cost.shape[-1] > 1:
         return contiguous(cost, cost.dtype)
     return cost
@@ -58,14 +83,50 @@ def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Arr
     return x, y
 
 
-def as_vector(name: str, value: Any, size: int, backend: Backend) -> Array:
-    vector = backend.put(as_floats(name, value))
-    if vector.ndim == 0 or vector.shape[-1] != size:
+def _check_vector(name: str, shape: Shape, size: int) -> None:
+    if shape[-1:] != (size,):
         raise ValueError(
-            f"{name} has shape {vector.shape}, but needs one entry for each of {size} points: "
+            f"{name} has shape {shape}, but needs one entry for each of {size} points: "
             f"give it shape (..., {size})"
         )
+
+
+def as_vector(name: str, value: Any, size: int, backend: Backend) -> Array:
+    vector = backend.put(as_floats(name, value))
+    _check_vector(name, vector.shape, size)
     return vector
+
+
+def check_shapes(x: Any, y: Any, a: Any, b: Any, init: Any) -> None:
+    """Of any framework's arrays. Without y, x is the cost."""
+    if y is None:
+        _check_cost(tuple(x.shape))
+    n, m = x.shape[-2], x.shape[-1] if y is None else y.shape[-2]
+    for name, vector, size in (("a", a, n), ("b", b, m), ("init[1]", init, m)):
+        if vector is not None:
+            _check_vector(name, tuple(vector.shape), size)
+
+
+def as_potentials(init: Any) -> Any:
+    if not isinstance(init, (tuple, list)) or len(init) != 2:
+        raise TypeError("init must be an earlier Transport, or the pair (potential_a, potential_b)")
+    return init
+
+
+def is_vector(name: str, shape: Shape, batch: Shape, size: int) -> bool:
+    """Whether a plan's operand is a vector for each problem, and not a matrix."""
+    if shape in ((size,), (*batch, size)):
+        return True
+    if shape[-2:-1] != (size,):
+        raise ValueError(f"{name} has shape {shape}, but must be ({size},) or (..., {size}, k)")
+    return False
+
+
+def check_new_points(shape: Shape, d: int, reg: float | None) -> None:
+    if reg == 0:
+        raise ValueError("an exact plan maps only its own points: solve with reg > 0")
+    if shape[-1] != d:
+        raise ValueError(f"points has shape {tuple(shape)}, but must be (..., p, {d})")
 
 
 def broadcast_batches(**leading: Shape) -> Shape:
@@ -157,3 +218,21 @@ def make_problem(
     reg = as_reg(reg)
     rhos = as_penalties(unbalanced, reg)
     return Problem(batch, n, m, metric, x, y, a, b, reg, *rhos, bool(normalize), tolerance)
+
+
+def prepare(
+    metric: str, x: Any, y: Any, a: Any, b: Any, options: Options
+) -> tuple[Problem, Backend, Origin]:
+    """If the metric is "given", x is the cost."""
+    origin = (
+        common_origin(cost=x, a=a, b=b) if metric == "given" else common_origin(x=x, y=y, a=a, b=b)
+    )
+    backend = backend_for(options.backend, origin, options.reg)
+    x, y = (as_cost(x, backend), None) if metric == "given" else as_clouds(x, y, metric, backend)
+    return (
+        make_problem(
+            metric, x, y, a, b, options.reg, options.unbalanced, options.normalize, backend
+        ),
+        backend,
+        origin,
+    )

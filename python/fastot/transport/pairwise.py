@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, FLOAT64, Origin, common_origin, common_origin_of_lists, to_host
+from fastot.arrays import FLOAT32, FLOAT64, Origin, by_name, common_origin, to_host
+from fastot.autodiff.dispatch import tracker
 from fastot.backends.interface import Backend, Status, Stopping, Summary
 from fastot.backends.pairs import Measures, Pairing, PairResults, Pairs
 from fastot.memory import check_fits
@@ -59,6 +60,15 @@ def pairwise(
     """
     if (cost is None) == (points is None):
         raise TypeError("pass either cost, the matrix between the bins, or points, where they are")
+    if framework := tracker(sources, targets, cost, points):
+        from fastot.autodiff.pairwise import pairwise_tracked
+
+        inputs.check_metric(metric)
+        bins = (points, metric) if cost is None else (cost, "given")
+        keywords = inputs.Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
+        return pairwise_tracked(
+            framework, {"sources": sources, "targets": targets}, *bins, debias, paired, keywords
+        )
     origin = common_origin(cost=cost, points=points, sources=sources, targets=targets)
     engine = inputs.backend_for(backend, origin, reg)
     inputs.check_metric(metric)
@@ -130,7 +140,13 @@ def pairwise_sample(
         "targets": measures.as_items("targets", targets, 3),
         "target_weights": measures.as_items("target_weights", target_weights, 2),
     }
-    origin = common_origin_of_lists(**given)
+    named = by_name(**given)
+    if framework := tracker(*named.values()):
+        from fastot.autodiff.pairwise import pairwise_sample_tracked
+
+        keywords = inputs.Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
+        return pairwise_sample_tracked(framework, given, metric, debias, paired, keywords)
+    origin = common_origin(**named)
     engine = inputs.backend_for(backend, origin, reg)
     x, a, y, b = given.values()
     first = measures.as_clouds("sources", x, a, engine)

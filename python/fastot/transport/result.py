@@ -19,6 +19,7 @@ from fastot.arrays import (
     to_host,
     unshared,
 )
+from fastot.autodiff.dispatch import Adapter, tracker
 from fastot.backends import choose_backend
 from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Solution
 from fastot.errors import as_count, check_finite
@@ -136,10 +137,14 @@ class Transport(Stored):
         `v` is (m,), or (m, k). In a batch it may also be a vector per problem, with exactly the
         shape (..., m), or a matrix per problem, (..., m, k).
         """
+        if framework := tracker(v):
+            return self._tracked(framework).apply(v)
         return self._multiply(PlanOp.APPLY, "v", v)
 
     def apply_transpose(self, u: Any) -> Array:
         """``plan.T @ u``, for `u` of shape (n,) or (n, k); batches as in `apply`."""
+        if framework := tracker(u):
+            return self._tracked(framework).apply_transpose(u)
         return self._multiply(PlanOp.APPLY, "u", u, transposed=True)
 
     def average(self, values: Any) -> Array:
@@ -147,19 +152,18 @@ class Transport(Stored):
 
         It is right even for a row whose mass underflows, and 0 for a row with no allowed target.
         """
+        if framework := tracker(values):
+            return self._tracked(framework).average(values)
         return self._multiply(PlanOp.AVERAGE, "values", values)
 
     def map(self, points: Any = None) -> Array:
         """(..., p, d): the mean target of each source, or of each of p new `points`."""
+        if framework := tracker(points):
+            return self._tracked(framework).map(points)
         problem = self._require_points("map")
         if points is not None:
-            if problem.reg == 0:
-                raise ValueError("an exact plan maps only its own points: solve with reg > 0")
             points = inputs.as_cloud("points", points, self._backend)
-            if points.shape[-1] != problem.d:
-                raise ValueError(
-                    f"points has shape {points.shape}, but must be (..., p, {problem.d})"
-                )
+            inputs.check_new_points(points.shape, problem.d, problem.reg)
             batch = inputs.broadcast_batches(problem=problem.batch, points=points.shape[:-2])
             problem = dataclasses.replace(
                 problem, batch=batch, n=points.shape[-2], x=points, a=None, normalize=True
@@ -184,12 +188,24 @@ class Transport(Stored):
 
         `rng` is a NumPy generator or a seed.
         """
-        shape = (*self._problem.batch, self._problem.n)
-        draws = self._backend.put(np.random.default_rng(rng).random(shape))
-        indices = self._backend.empty(shape, np.int64)
+        return self._sample_at(
+            np.random.default_rng(rng).random((*self._problem.batch, self._problem.n))
+        )
+
+    def _sample_at(self, levels: Array) -> Array:
+        draws = self._backend.put(levels)
+        indices = self._backend.empty((*self._problem.batch, self._problem.n), np.int64)
         f, g = self._solution[:2]
         self._run(self._problem, PlanRequest(PlanOp.SAMPLE, False, f, g, draws, 1, None, indices))
         return export(indices, self._origin)
+
+    def _plain(self) -> "Transport":
+        return self
+
+    def _tracked(self, framework: Adapter) -> Any:
+        from fastot.autodiff.results import as_tracked
+
+        return as_tracked(self, framework)
 
     def _copy_of(self, potential: Array) -> Array:
         with self._backend.scope():
@@ -206,12 +222,8 @@ class Transport(Stored):
         problem = self._problem
         rows, size = (problem.m, problem.n) if transposed else (problem.n, problem.m)
         values = self._backend.put(as_floats(name, given))
-        is_vector = values.shape in ((size,), (*problem.batch, size))
+        is_vector = inputs.is_vector(name, values.shape, problem.batch, size)
         matrix = values[..., None] if is_vector else values
-        if matrix.shape[-2:-1] != (size,):
-            raise ValueError(
-                f"{name} has shape {values.shape}, but must be ({size},) or (..., {size}, k)"
-            )
         batch = inputs.broadcast_batches(problem=problem.batch, **{name: matrix.shape[:-2]})
         shape = (rows,) if is_vector else (rows, matrix.shape[-1])
         problem = dataclasses.replace(problem, batch=batch)
@@ -277,4 +289,4 @@ class Transport(Stored):
         self._origin = stored_origin(state["library"])
         self._backend = choose_backend(state["backend"], HOST)
         self._problem = Problem(**state["problem"])
-        self._solution = Solution(**state["solution"])
+        self._solution = Solution(**dict.fromkeys(Solution._fields) | state["solution"])

@@ -3,11 +3,13 @@
 import math
 from typing import Any, Literal
 
-from fastot.arrays import Array, Origin, common_origin, to_host
+from fastot.arrays import Array, Origin, to_host
+from fastot.autodiff.dispatch import tracker
 from fastot.backends.interface import Backend, Problem
 from fastot.errors import check_finite
 from fastot.transport import inputs
 from fastot.transport.auto_reg import auto_reg
+from fastot.transport.inputs import Options
 from fastot.transport.result import Transport
 from fastot.transport.running import run, warn_of_misses
 
@@ -57,11 +59,8 @@ def solve(
         >>> print(f"{result.value:.4f} {result.value_linear:.4f}")
         0.9303 0.9000
     """
-    origin = common_origin(cost=cost, a=a, b=b)
-    engine = inputs.backend_for(backend, origin, reg)
-    cost = inputs.as_cost(cost, engine)
-    problem = inputs.make_problem("given", cost, None, a, b, reg, unbalanced, normalize, engine)
-    return _solve(problem, engine, origin, tol, max_iter, init, progress)
+    options = Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
+    return _solve("given", cost, None, a, b, init, options)
 
 
 def solve_sample(
@@ -94,38 +93,47 @@ def solve_sample(
         >>> print(f"{result.value:.4f}", result.map().round(2).ravel())
         0.8535 [0.5  0.61 2.03]
     """
-    origin = common_origin(x=x, y=y, a=a, b=b)
-    engine = inputs.backend_for(backend, origin, reg)
-    x, y = inputs.as_clouds(x, y, metric, engine)
-    problem = inputs.make_problem(metric, x, y, a, b, reg, unbalanced, normalize, engine)
-    return _solve(problem, engine, origin, tol, max_iter, init, progress)
+    inputs.check_metric(metric)
+    options = Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
+    return _solve(metric, x, y, a, b, init, options)
 
 
-def _solve(
+def _solve(metric: str, x: Any, y: Any, a: Any, b: Any, init: Init, options: Options) -> Transport:
+    if framework := tracker(x, y, a, b):
+        from fastot.autodiff.results import solve_tracked
+
+        result: Transport = solve_tracked(framework, False, metric, x, y, a, b, init, options)
+        return result
+    problem, backend, origin = inputs.prepare(metric, x, y, a, b, options)
+    start = None if init is None else _as_start(init, problem, backend)
+    return solve_problem(
+        problem, backend, origin, options.tol, options.max_iter, start, options.progress
+    )
+
+
+def solve_problem(
     problem: Problem,
     backend: Backend,
     origin: Origin,
     tol: float | None,
     max_iter: int | None,
-    init: Init,
+    start: Array | None,
     progress: bool,
 ) -> Transport:
     stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
-    start = None if init is None else _as_start(init, problem, backend)
     solution = backend.new_solution(problem, problem.dtype)
     if math.isnan(problem.reg):
         problem.reg = auto_reg(problem, backend)
     summary = run(problem, backend, stopping, start, solution, progress)
     if summary.missed:
-        warn_of_misses(summary, math.prod(problem.batch), stopping, problem.reg, stacklevel=3)
+        warn_of_misses(summary, math.prod(problem.batch), stopping, problem.reg, stacklevel=4)
     return Transport(problem, solution, backend, origin)
 
 
 def _as_start(init: Init, problem: Problem, backend: Backend) -> Array:
     """The column potentials: the first step makes the rows' from them."""
-    potentials = init._solution[:2] if isinstance(init, Transport) else init
-    if not isinstance(potentials, (tuple, list)) or len(potentials) != 2:
-        raise TypeError("init must be an earlier Transport, or the pair (potential_a, potential_b)")
+    init = init._plain() if isinstance(init, Transport) else init
+    potentials = init._solution[:2] if isinstance(init, Transport) else inputs.as_potentials(init)
     for name, potential, size in zip(
         ("init[0]", "init[1]"), potentials, (problem.n, problem.m), strict=True
     ):

@@ -66,11 +66,22 @@ class _Entries:
 
     def write_draws(self, draws: Array, indices: Array) -> None:
         rows, running = self.rows[self.starts], np.cumsum(self.shares())
-        levels = np.r_[0, running][self.starts] + draws.ravel()[rows]
+        levels = (
+            np.r_[0, running][self.starts] + np.broadcast_to(draws, indices.shape).ravel()[rows]
+        )
         ends = np.r_[self.starts[1:], len(running)] - 1
         indices[...] = -1
         chosen = np.searchsorted(running, levels, side="right").clip(self.starts, ends)
         indices.reshape(-1)[rows] = self.columns[chosen]
+
+
+def spread_over_targets(problem: Problem, solution: Solution, values: Array) -> Array:
+    """The transpose of `average`: each row's values, shared out over its targets."""
+    entries = _Entries(problem, solution, False)
+    terms = entries.gather(values, entries.rows % problem.n) * entries.shares()[:, None]
+    out = np.zeros((math.prod(problem.batch), problem.m, values.shape[-1]))
+    np.add.at(out, (entries.rows // problem.n, entries.columns), terms)
+    return out.reshape(*problem.batch, *out.shape[1:])
 
 
 def read_sparse_plan(problem: Problem, solution: Solution, request: PlanRequest) -> None:

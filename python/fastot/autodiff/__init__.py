@@ -1,0 +1,1 @@
+"""Derivatives for PyTorch and JAX. The operations hold the numerics, and the adapters none."""

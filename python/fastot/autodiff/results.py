@@ -1,0 +1,195 @@
+"""Transport results whose arrays a framework is differentiating or tracing.
+
+They keep nothing that they compute, since a value from one context, such as no_grad, would be wrong
+in another.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastot.arrays import Array, Origin, borrow, common_origin, export, is_half, to_host
+from fastot.autodiff.dispatch import Adapter, adapter
+from fastot.autodiff.transport import SUMMARY, Call, Read, Solve, outputs_of, sizes_of
+from fastot.errors import as_count
+from fastot.transport import inputs
+from fastot.transport.divergence import Divergence
+from fastot.transport.result import Transport
+
+
+def aligned(arrays: Sequence[Any], ranks: Sequence[int]) -> list[Any]:
+    """With as many batch axes each, so that a mapped axis can go in front of all."""
+    extra = [0 if a is None else a.ndim - rank for a, rank in zip(arrays, ranks, strict=True)]
+    most = max(extra)
+    return [
+        a if a is None or own == most else a[(None,) * (most - own)]
+        for a, own in zip(arrays, extra, strict=True)
+    ]
+
+
+def _reading(name: str) -> Any:
+    return property(lambda self: self._read_tracked(name)[0], doc=getattr(Transport, name).__doc__)
+
+
+def _summary(name: str) -> Any:
+    return property(
+        lambda self: self._outputs[SUMMARY.index(name)], doc=getattr(Transport, name).__doc__
+    )
+
+
+class _Tracked:
+    """`_inputs` are x (or the cost), y, a and b, and `_outputs` those of the solve."""
+
+    def __init__(self, library: str, call: Call, inputs: Sequence[Any], outputs: Sequence[Any]):
+        self._library, self._call, self._inputs, self._outputs = library, call, inputs, outputs
+        self._versions = adapter(library).versions(inputs)
+
+    value = _summary("value")
+    marginal_error = _summary("marginal_error")
+    n_iter = _summary("n_iter")
+    converged = _summary("converged")
+    grad_a = _reading("grad_a")
+    grad_b = _reading("grad_b")
+    grad_x = _reading("grad_x")
+    grad_y = _reading("grad_y")
+
+    @property
+    def reg(self) -> Any:
+        """The `reg` that was used; an array if it was "auto"."""
+        return self._call.reg if self._call.reg is not None else self._read_tracked("reg")[0]
+
+    def _read_tracked(self, name: str, operand: Any = None, count: int = 0) -> Sequence[Any]:
+        if name in ("grad_x", "grad_y", "map") and self._inputs[1] is None:
+            raise AttributeError(
+                f"{name} needs points, and this result has a cost: use solve_sample"
+            )
+        if (
+            adapter(self._library).versions(self._inputs) not in (None, self._versions)
+            and self._versions
+        ):
+            raise RuntimeError(f"an input was changed in place after the solve: read {name} first")
+        read = Read(self._call, name, count)
+        arrays = aligned([*self._inputs, operand, *self._outputs[len(SUMMARY) :]], read.ranks)
+        return adapter(self._library).apply(read, *arrays)
+
+    def __repr__(self) -> str:
+        n, m = sizes_of(self._inputs[0], self._inputs[1])
+        kind = "Divergence" if self._call.debias else "Transport"
+        return f"{kind}(value={self.value}, size={n}x{m})"
+
+    def _plain(self) -> Any:
+        """The same result, cut off from the framework's graph."""
+        framework = adapter(self._library)
+        origin = common_origin(x=framework.constant(self._inputs[0]))
+        given = [a if a is None else borrow(framework.constant(a), origin) for a in self._inputs]
+        found = [borrow(framework.constant(a), origin) for a in self._outputs]
+        summary = dict(zip(SUMMARY, found, strict=False))
+        result = self._call.rebuild(given, found[len(SUMMARY) :], found[0].shape)
+        if isinstance(result, Transport):
+            result._solution = result._solution._replace(
+                mass=Read(self._call, "mass").forward([*given, None, *found[len(SUMMARY) :]])[0],
+                **summary,
+            )
+        else:
+            result._summary = {name: to_host(array) for name, array in summary.items()}
+        result._origin = origin
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._plain()
+        return object.__new__, (type(plain),), plain.__getstate__()
+
+
+class TrackedDivergence(_Tracked, Divergence):
+    pass
+
+
+class TrackedTransport(_Tracked, Transport):
+    mass = _reading("mass")
+    potential_a = _reading("potential_a")
+    potential_b = _reading("potential_b")
+    plan = _reading("plan")
+    marginal_a = _reading("marginal_a")
+    marginal_b = _reading("marginal_b")
+
+    @property
+    def value_linear(self) -> Array:
+        return self.value if self._call.reg == 0 else self._read_tracked("value_linear")[0]
+
+    def apply(self, v: Any) -> Array:
+        return self._multiply_tracked("apply", "v", v)
+
+    def apply_transpose(self, u: Any) -> Array:
+        return self._multiply_tracked("apply_transpose", "u", u)
+
+    def average(self, values: Any) -> Array:
+        return self._multiply_tracked("average", "values", values)
+
+    def map(self, points: Any = None) -> Array:
+        if points is not None:
+            points = inputs.shaped_as_cloud("points", self._operand("points", points))
+            inputs.check_new_points(points.shape, self._inputs[0].shape[-1], self._call.reg)
+        return self._read_tracked("map", points)[0]
+
+    def top_k(self, k: int) -> tuple[Array, Array]:
+        indices, masses = self._read_tracked("top_k", count=as_count("k", k))
+        return indices, masses
+
+    def sample_targets(self, rng: Any = None) -> Array:
+        draws = np.random.default_rng(rng).random((*self.value.shape, self._inputs[0].shape[-2], 1))
+        return self._read_tracked("sample_targets", self._operand("draws", draws))[0]
+
+    def _operand(self, name: str, value: Any) -> Any:
+        return adapter(self._library).as_arrays(x=self._inputs[0], **{name: value})[1]
+
+    def _multiply_tracked(self, reading: str, name: str, given: Any) -> Array:
+        values, (n, m) = self._operand(name, given), sizes_of(self._inputs[0], self._inputs[1])
+        size = n if reading == "apply_transpose" else m
+        is_vector = inputs.is_vector(name, tuple(values.shape), tuple(self.value.shape), size)
+        found = self._read_tracked(reading, values[..., None] if is_vector else values)[0]
+        return found[..., 0] if is_vector else found
+
+
+def tracked(framework: Adapter, call: Call, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    return (TrackedDivergence if call.debias else TrackedTransport)(
+        framework.LIBRARY, call, inputs, outputs
+    )
+
+
+def solve_tracked(
+    framework: Adapter,
+    debias: bool,
+    metric: str,
+    x: Any,
+    y: Any,
+    a: Any,
+    b: Any,
+    init: Any,
+    options: inputs.Options,
+) -> Any:
+    call = Call.of(metric, debias, is_half(a) or is_half(b), options)
+    if init is not None:
+        init = init.potential_b if isinstance(init, Transport) else inputs.as_potentials(init)[1]
+    named = {"cost": x, "y": None} if metric == "given" else {"x": x, "y": y}
+    x, y, a, b, init = framework.as_arrays(**named, a=a, b=b, init=init)
+    if metric != "given":
+        x, y = inputs.shaped_as_cloud("x", x), inputs.shaped_as_cloud("y", y)
+    inputs.check_shapes(x, y, a, b, init)
+    arrays = aligned([x, y, a, b, None if init is None else framework.constant(init)], Solve.ranks)
+    return tracked(framework, call, arrays[:4], framework.apply(Solve(call), *arrays))
+
+
+def as_tracked(result: Transport | Divergence, framework: Adapter) -> Any:
+    """A plain result in the framework's arrays, so that those may be traced from here on."""
+    problem, origin = result._problem, Origin(framework.LIBRARY, result._origin.gpu)
+    rhos, debias = (problem.rho_a, problem.rho_b), isinstance(result, Divergence)
+    part = result._parts[0] if isinstance(result, Divergence) else result
+    options = problem.normalize, problem.mass_tolerance, None, None, part._backend.name, False
+    call = Call(problem.metric, debias, problem.reg, rhos, *options)
+    given = [
+        None if a is None else export(a, origin)
+        for a in (problem.x, problem.y, problem.a, problem.b)
+    ]
+    outputs = [export(array, origin) for array in outputs_of(result, part._backend.origin)]
+    return tracked(framework, call, aligned(given, Solve.ranks[:4]), outputs)

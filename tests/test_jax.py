@@ -1,0 +1,118 @@
+"""JAX's transformations work, and its gradients agree with finite differences."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastot
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+TIGHT = {"reg": 0.4, "tol": 1e-12}
+
+
+@pytest.fixture
+def draw(rng):
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        yield lambda *shapes: [jnp.asarray(rng.uniform(0.3, 1.5, shape)) for shape in shapes]
+
+
+def transport(x, y, a):
+    result = fastot.solve_sample(x, y, a, normalize=True, **TIGHT)
+    readings = result.plan, result.potential_a, result.map(), result.apply(y), result.average(y)
+    return result.value + result.value_linear + sum((r**2).sum() for r in readings)
+
+
+def divergence(x, y, a):
+    return fastot.divergence_sample(x, y, a, unbalanced=0.7, metric="euclidean", **TIGHT).value
+
+
+def exact(x, y, a):
+    return fastot.solve(jnp.abs(x @ y.T - 1), a / a.sum(), reg=0).value
+
+
+def pairwise(x, y, a):
+    options = {"normalize": True, "debias": True, **TIGHT}
+    histograms = fastot.pairwise(jnp.stack([a, a**2, 1 / a]), points=x, **options)
+    return histograms.value.sum() + fastot.pairwise_sample([x, y], [y + 1], **options).value.sum()
+
+
+def mixtures(x, y, a):
+    first = fastot.GaussianMixture(a / a.sum(), x, x**2)
+    second = fastot.GaussianMixture(np.ones(1), y[:1], (y.T @ y)[None])
+    single = fastot.gaussian_w2_squared(x[0], x.T @ x, y[0], y.T @ y)
+    return fastot.solve_gmm(first, second, reg=0.3).value + single
+
+
+LOSSES = [transport, divergence, exact, pairwise, mixtures]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_gradients(draw, loss, compiled):
+    inputs, steps = draw((4, 2), (5, 2), 4), draw((4, 2), (5, 2), 4)
+    gradient = jax.grad(loss, (0, 1, 2))
+    slopes = (jax.jit(gradient) if compiled else gradient)(*inputs)
+    for k, (slope, step) in enumerate(zip(slopes, steps, strict=True)):
+        up, down = (
+            loss(*inputs[:k], inputs[k] + h * step, *inputs[k + 1 :]) for h in (1e-6, -1e-6)
+        )
+        assert_allclose(jnp.vdot(slope, step), (up - down) / 2e-6, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_vmap_equals_a_loop(draw, loss):
+    x, y, a = draw((3, 4, 2), (5, 2), 4)
+    values, slopes = zip(*(jax.value_and_grad(loss, 1)(one, y, a) for one in x), strict=True)
+    mapped = jax.vmap(loss, (0, None, None))
+    assert_allclose(mapped(x, y, a), np.array(values))
+    each = jax.jit(jax.vmap(jax.grad(loss, 1), (0, None, None)))(x, y, a)
+    assert_allclose(each, np.array(slopes), atol=1e-8)
+    assert_allclose(jax.grad(lambda y: mapped(x, y, a).sum())(y), sum(slopes), atol=1e-8)
+
+
+@pytest.mark.parametrize("reg", [0.1, "auto", 0])
+def test_results_are_pytrees_in_float32(rng, reg):
+    x, y = jnp.asarray(rng.random((6, 2))), jnp.asarray(rng.random((7, 2)))
+    plain = fastot.solve_sample(x, y, reg=reg)
+    returned = jax.jit(lambda x: fastot.solve_sample(x, y, reg=reg))(x)
+    assert isinstance(returned, fastot.Transport) and returned.converged
+    assert_allclose(returned.plan, plain.plan, atol=1e-7)
+    assert_allclose(jax.jit(lambda result: result.map())(plain), plain.map(), rtol=1e-6)
+    slopes = jax.jit(jax.grad(lambda x: fastot.solve_sample(x, y, reg=reg).value))(x)
+    assert slopes.dtype == np.float32
+    assert_allclose(slopes, plain.grad_x, atol=1e-6)
+    distances = jax.jit(lambda x: fastot.pairwise_sample([x, y], reg=reg))(x)
+    assert_allclose(distances.value, fastot.pairwise_sample([x, y], reg=reg).value, atol=1e-6)
+
+
+def test_a_descent_inside_scan(rng):
+    x, y = jnp.asarray(rng.random((20, 2))), jnp.asarray(2 + rng.random((20, 2)))
+    step = jax.value_and_grad(lambda x: fastot.divergence_sample(x, y, reg=0.05).value)
+
+    def advance(x, _):
+        value, slope = step(x)
+        return x - 5 * slope, value
+
+    values = jax.lax.scan(advance, x, length=12)[1]
+    assert values[-1] < 1e-3 * values[0]
+
+
+def test_refusals(draw):
+    x, y, a = draw((4, 2), (5, 2), 4)
+    with pytest.raises(NotImplementedError, match="second"):
+        jax.grad(lambda x: jax.grad(divergence)(x, y, a).sum())(x)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jacfwd(divergence)(x, y, a)
+    with pytest.raises(ValueError, match=r"x\[1, 0\] is NaN"):
+        jax.grad(divergence)(x.at[1, 0].set(np.nan), y, a)
+    with pytest.raises(Exception, match=r"x\[1, 0\] is NaN"):
+        jax.jit(divergence)(x.at[1, 0].set(np.nan), y, a).block_until_ready()
+    with pytest.raises(ValueError, match="3"):
+        jax.jit(divergence)(x, y, a[:3])
+
+
+def test_jit_on_cuda(real_gpu, rng):
+    x, y = (jax.device_put(np.float32(rng.random((50, 2))), jax.devices("gpu")[0]) for _ in "xy")
+    slopes = jax.jit(jax.grad(lambda x: fastot.divergence_sample(x, y, reg=0.1).value))(x)
+    assert_allclose(slopes, fastot.divergence_sample(x, y, reg=0.1).grad_x, atol=1e-6)

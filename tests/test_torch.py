@@ -1,0 +1,348 @@
+"""PyTorch's gradients agree with finite differences, and its tools work."""
+
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+import fastot
+
+torch = pytest.importorskip("torch")
+
+METRICS = ["sqeuclidean", "euclidean", "cityblock", "cosine"]
+RHOS = [None, 0.7, (0.5, np.inf)]
+TIGHT = {"reg": 0.4, "tol": 1e-12}
+READINGS = "value value_linear mass plan potential_a potential_b marginal_a marginal_b"
+
+
+def leaves(rng, *shapes):
+    return [torch.tensor(rng.uniform(0.3, 1.5, shape), requires_grad=True) for shape in shapes]
+
+
+def check(function, *inputs):
+    assert torch.autograd.gradcheck(function, inputs, atol=2e-6, rtol=1e-4, fast_mode=True)
+
+
+def unit(weights):
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def readings(result, v, u):
+    products = result.apply(v), result.apply_transpose(u), result.average(v)
+    return *(getattr(result, name) for name in READINGS.split()), *products
+
+
+@pytest.mark.parametrize("rho", RHOS)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_every_reading_of_a_cost(api, rng, rho, normalize):
+    def read(cost, a, b, v, u):
+        a, b = (a, b) if rho or normalize else (3 * unit(a), 3 * unit(b))
+        return readings(api.solve(cost, a, b, unbalanced=rho, normalize=normalize, **TIGHT), v, u)
+
+    check(read, *leaves(rng, (4, 5), 4, 5, (5, 2), 4))
+
+
+@pytest.mark.parametrize("rho", RHOS[:2])
+@pytest.mark.parametrize("metric", METRICS)
+def test_every_reading_of_clouds(api, rng, metric, rho):
+    def read(x, y, a, b, v, u, points):
+        result = api.solve_sample(x, y, unit(a), unit(b), metric=metric, unbalanced=rho, **TIGHT)
+        return *readings(result, v, u), result.map(), result.map(points)
+
+    check(read, *leaves(rng, (4, 3), (5, 3), 4, 5, 5, (4, 2), (2, 3)))
+
+
+def test_a_plain_result_is_differentiable_in_what_it_is_applied_to(rng):
+    result = fastot.solve_sample(rng.random((4, 2)), rng.random((5, 2)), **TIGHT)
+    check(lambda v, points: (result.apply(v), result.map(points)), *leaves(rng, 5, (3, 2)))
+
+
+def test_batches_share_their_inputs(api, rng):
+    def read(x, y, b, v, u):
+        result = api.solve_sample(x, y, None, unit(b), **TIGHT)
+        return *readings(result, v, u), result.map()
+
+    check(read, *leaves(rng, (2, 1, 4, 2), (5, 2), (3, 5), (5, 2), (4, 2)))
+
+
+@pytest.mark.parametrize("rho", RHOS[:2])
+@pytest.mark.parametrize("metric", METRICS)
+def test_divergences(api, rng, metric, rho):
+    def value(x, y, a, b):
+        a, b = (a, b) if rho else (unit(a), unit(b))
+        return api.divergence_sample(x, y, a, b, metric=metric, unbalanced=rho, **TIGHT).value
+
+    check(value, *leaves(rng, (2, 4, 3), (5, 3), 4, (2, 5)))
+
+
+@pytest.mark.parametrize("options", [{"normalize": True}, {"unbalanced": 0.7}])
+def test_a_divergence_on_a_cost(api, rng, options):
+    check(
+        lambda *given: api.divergence(*given, **options, **TIGHT).value, *leaves(rng, (4, 4), 4, 4)
+    )
+
+
+def test_exact_transport(rng):
+    def values(x, y, a, b, cost):
+        given = unit(a), unit(b)
+        result = fastot.solve_sample(x, y, *given, reg=0)
+        others = fastot.divergence_sample(x, y, *given, reg=0), fastot.solve(cost, *given, reg=0)
+        return result.value, result.value_linear, *(other.value for other in others)
+
+    x, y, a, b, cost = leaves(rng, (4, 2), (5, 2), 4, 5, (4, 5))
+    check(values, x, y, a, b, cost)
+    check(lambda x, y: fastot.solve_sample(x, y, reg=0).map(), x, y)
+
+
+def test_padding_has_no_gradient_and_changes_none(api, rng):
+    x, y, a = leaves(rng, (6, 2), (5, 2), 6)
+    mask = torch.tensor([1.0, 1, 1, 1, 0, 0])
+    found = []
+    for points, weights in (x, unit(a * mask)), (x[:4], unit(a[:4])):
+        result = api.solve_sample(points, y, weights, **TIGHT)
+        loss = result.value + result.value_linear + result.map()[:4].square().sum()
+        found.append(torch.autograd.grad(loss, (x, y, a)))
+    for padded, plain in zip(*found, strict=True):
+        assert_allclose(padded, plain, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["value", "value_linear"])
+@pytest.mark.parametrize("rho", RHOS[:2])
+def test_an_empty_bin_has_its_one_sided_slope(api, rng, name, rho):
+    cost, a = torch.tensor(rng.random((3, 4))), torch.tensor([0.5, 0, 0.5]).double()
+
+    def read(a):
+        return getattr(api.solve(cost, a, unbalanced=rho, normalize=not rho, **TIGHT), name)
+
+    slope = (read(a + torch.tensor([0, 1e-7, 0])) - read(a)) / 1e-7
+    assert torch.func.grad(read)(a)[1] == pytest.approx(float(slope), abs=1e-4)
+
+
+def test_forbidden_pairs(api, rng):
+    barrier = torch.zeros(3, 4).double()
+    barrier[0, 1] = barrier[2, 0] = np.inf
+    check(
+        lambda c, v, u: readings(api.solve(c + barrier, **TIGHT), v, u), *leaves(rng, (3, 4), 4, 3)
+    )
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_coincident_points_are_at_rest(api, metric):
+    x = torch.eye(2, dtype=torch.float64, requires_grad=True)
+    value = api.divergence_sample(x, x.detach(), metric=metric, **TIGHT).value
+    assert_allclose(torch.autograd.grad(value, x)[0], 0, atol=1e-9)
+    linear = api.solve_sample(x, x, metric=metric, **TIGHT).value_linear
+    assert torch.autograd.grad(linear, x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("reg", [1e-1, 1e-3])
+def test_default_float32_gradients_are_near_the_tight_ones(native, rng, reg):
+    x, y = leaves(rng, (150, 2), (170, 2))
+
+    def gradient(x, y, **options):
+        result = native.solve_sample(x, y, reg=reg, **options)
+        return torch.autograd.grad(result.value_linear + result.map().square().mean(), x)[0]
+
+    expected = gradient(x, y, tol=1e-11)
+    assert (gradient(x.float(), y.float()) - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("debias", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"normalize": True}, {"unbalanced": 0.7}, {"normalize": True, "reg": 0}]
+)
+def test_pairwise(api, rng, debias, options):
+    options = {**TIGHT, "debias": debias, **options}
+
+    def values(sources, targets, cost, points):
+        found = (
+            api.pairwise(sources, targets, cost=cost + cost.T, **options),
+            api.pairwise(sources, points=points, **options),
+            api.pairwise(sources[:2], targets, points=points, paired=True, **options),
+        )
+        # At reg=0 a measure's distance to itself is a kink.
+        return found[0].value, found[0].value_linear, found[1].value.triu(1), found[2].value
+
+    check(values, *leaves(rng, (3, 4), (2, 4), (4, 4), (4, 2)))
+
+
+def test_pairwise_on_sparse_rows(rng):
+    rows = scipy.sparse.csr_array(np.array([[0.5, 0, 0.5, 0], [0, 0.2, 0.3, 0.5], [1, 0, 0, 0]]))
+    check(lambda p: fastot.pairwise(rows, points=p, **TIGHT).value, *leaves(rng, (4, 2)))
+
+
+@pytest.mark.parametrize("debias", [False, True])
+def test_pairwise_sample(api, rng, debias):
+    def values(first, second, stack, a, b):
+        options = {"debias": debias, "source_weights": [unit(a), unit(b)], **TIGHT}
+        across = api.pairwise_sample([first, second], stack, **options)
+        return (
+            across.value,
+            across.value_linear,
+            api.pairwise_sample([first, second], **options).value,
+        )
+
+    check(values, *leaves(rng, (3, 2), (9, 2), (2, 4, 2), 3, 9))
+
+
+def test_gaussians(api, rng):
+    def value(mean0, root0, mean1, root1):
+        return api.gaussian_w2_squared(mean0, root0 @ root0.mT, mean1, root1 @ root1.mT)
+
+    check(value, *leaves(rng, (2, 3), (2, 3, 6), 3, (3, 6)))
+
+
+@pytest.mark.parametrize("options", [{"reg": 0.3}, {"reg": 0}, {"reg": 0.3, "unbalanced": 1}])
+def test_mixtures(rng, options):
+    def read(a, means0, roots, b, means1, variances):
+        first = fastot.GaussianMixture(unit(a), means0, roots @ roots.mT)
+        second = fastot.GaussianMixture(unit(b), means1, variances)
+        return fastot.solve_gmm(first, second, **options).value
+
+    check(read, *leaves(rng, 2, (2, 2), (2, 2, 5), 3, (3, 2), (3, 2)))
+
+
+def loss_of(x, y):
+    result = fastot.solve_sample(x, y, **TIGHT)
+    return result.value_linear + fastot.divergence_sample(x, y, **TIGHT).value
+
+
+def test_functional_transforms(rng):
+    x, y = leaves(rng, (3, 4, 2), (5, 2))
+    values = torch.stack([loss_of(one, y) for one in x])
+    in_y = torch.stack([torch.autograd.grad(v, y, retain_graph=True)[0] for v in values])
+    assert_allclose(torch.vmap(loss_of, (0, None))(x, y).detach(), values.detach())
+    each = torch.vmap(torch.func.grad(loss_of, 1), (0, None))(x.detach(), y.detach())
+    assert_allclose(each, in_y, atol=1e-9)
+    assert_allclose(torch.func.jacrev(loss_of, 1)(x.detach(), y.detach()), in_y, atol=1e-9)
+    summed = torch.func.grad(lambda y: torch.vmap(loss_of, (0, None))(x.detach(), y).sum())
+    assert_allclose(summed(y.detach()), in_y.sum(0), atol=1e-9)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_compile(rng, mode):
+    x, y = leaves(rng, (4, 2), (5, 2))
+    with mode():
+        value = torch.compile(lambda x, y: 2 * loss_of(x.sin(), y), backend="aot_eager")(x, y)
+    expected = 2 * loss_of(x.sin(), y)
+    assert_allclose(value.detach(), expected.detach())
+    if value.requires_grad:
+        assert_allclose(*(torch.autograd.grad(v, x)[0] for v in (value, expected)))
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_half_precision_and_autocast(rng, half):
+    x, y = (leaf.detach().to(half).requires_grad_() for leaf in leaves(rng, (9, 2), (5, 2)))
+    with torch.autocast("cpu", half):
+        value = fastot.divergence_sample(x, y, reg=0.1).value
+    value.backward()
+    expected = fastot.divergence_sample(x.detach().double(), y.detach().double(), reg=0.1)
+    assert value.dtype == torch.float32 and x.grad.dtype == half
+    assert_allclose(x.grad.float(), expected.grad_x, atol=2e-3)
+
+
+def test_no_grad_leaves_no_trace(rng):
+    (cost,) = leaves(rng, (3, 3))
+    result = fastot.solve(cost, reg=1)
+    with torch.no_grad():
+        assert not result.plan.requires_grad and not fastot.solve(cost, reg=1).value.requires_grad
+    with torch.inference_mode():
+        assert not fastot.solve(cost, reg=1).value.requires_grad
+    assert result.plan.requires_grad
+
+
+def test_a_change_in_place_is_noticed(rng):
+    x, y = (leaf * 1 for leaf in leaves(rng, (3, 2), (3, 2)))
+    result = fastot.solve_sample(x, y, reg=1)
+    x += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.value.backward()
+    with pytest.raises(RuntimeError, match="in place"):
+        result.map()
+
+
+def test_what_is_not_differentiated_says_so(rng):
+    x, y, a = leaves(rng, (3, 2), (3, 2), 3)
+    result, exact = (fastot.solve_sample(x, y, unit(a), reg=reg) for reg in (1, 0))
+    (slope,) = torch.autograd.grad(result.value, x, create_graph=True)
+    refused = [
+        (slope, "second"),
+        (result.grad_x, "first derivatives only"),
+        (result.top_k(1)[1], "top_k"),
+        (exact.plan, "in the weights"),
+        (exact.potential_a, "reg=0"),
+    ]
+    for output, cause in refused:
+        with pytest.raises(NotImplementedError, match=cause):
+            output.sum().backward(retain_graph=True)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jacfwd(loss_of)(x.detach(), y.detach())
+    with pytest.raises((NotImplementedError, TypeError), match="reg"):
+        fastot.solve_sample(x, y, reg=a[0])
+
+
+def test_nan_in_a_training_loop(rng):
+    x, y = leaves(rng, (3, 2), (3, 2))
+    with pytest.raises(ValueError, match=r"x\[1, 0\] is NaN"):
+        loss_of(x * torch.tensor([1, np.nan, 1])[:, None], y)
+
+
+def test_tracked_results_are_stored_as_plain_ones(rng):
+    x, y = leaves(rng, (3, 2), (4, 2))
+    results = {
+        fastot.Transport: fastot.solve_sample(x, y, reg=1),
+        fastot.Divergence: fastot.divergence_sample(x, y, reg=1),
+        fastot.Distances: fastot.pairwise_sample([x, y], reg=1),
+    }
+    for kind, result in results.items():
+        stored = pickle.loads(pickle.dumps(result))
+        assert type(stored) is kind
+        assert_allclose(stored.value, result.value.detach())
+
+
+@pytest.mark.parametrize("debias", [False, True])
+def test_the_loss_takes_masks(rng, debias):
+    from fastot.torch import SinkhornLoss
+
+    x, y = leaves(rng, (2, 5, 2), (2, 4, 2))
+    mask = torch.arange(5) < torch.tensor([[3], [5]])
+    loss = SinkhornLoss(0.3, debias=debias, tol=1e-12)
+    padded = loss(torch.where(mask[..., None], x, np.nan), y, mask)
+    plain = (loss(x[0, :3], y[0]) + loss(x[1], y[1])) / 2
+    assert_allclose(padded.detach(), plain.detach())
+    assert_allclose(*(torch.autograd.grad(value, x)[0] for value in (padded, plain)), atol=1e-10)
+
+
+def test_data_loader_workers(run_python):
+    program = """
+        import torch, fastot
+        x = torch.rand(4, 400, 2)
+        def distance(clouds):
+            return fastot.solve_sample(clouds[0], x[0], reg=0.1).value
+        expected = [distance([cloud]) for cloud in x]
+        found = list(torch.utils.data.DataLoader(x, collate_fn=distance, num_workers=2, timeout=60))
+        print(np.allclose(found, expected, rtol=1e-4))
+    """
+    assert "True" in run_python(program)
+
+
+def test_clouds_take_linear_memory_on_the_way_back(run_python):
+    program = """
+        import resource, torch, fastot
+        def run(n):
+            x = torch.rand(n, 2, requires_grad=True)
+            fastot.solve_sample(x, torch.rand(n, 2), reg=1).map().square().sum().backward()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(-(run(100) - run(8000)) // 1024)
+    """
+    assert int(run_python(program)) < 100
+
+
+def test_a_side_stream_on_cuda(real_gpu, rng):
+    x, y = leaves(rng, (300, 2), (200, 2))
+    (expected,) = torch.autograd.grad(loss_of(x, y), x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        (found,) = torch.autograd.grad(loss_of(x.cuda(), y.cuda()), x)
+    assert_allclose(found, expected, atol=1e-9)
