@@ -175,4 +175,4 @@ def ascend(
                 return state, True
         else:
             if tol > 0:
-                return state, slope < max(tol, rounding)
+                return state, slope < max(tol, 2 * rounding)  # A step gains half of its slope.

@@ -36,33 +36,34 @@ def _held_by(
 def without_captors(
     points: Points, parameters: Parameters, mass: Array
 ) -> tuple[Points, list[int]]:
-    """The points less those that have a component to themselves, and those components."""
-    few = min(2.5, points.count / (10 * len(mass)))
+    """The points less the far ones that have taken a component, and those components.
+
+    Such a component has one or two far points, and too few others to give it a covariance.
+    """
+    few = min(max(points.d, 2) + 0.5, points.count / (10 * len(mass)))
     # In a column that is mostly one value, as counts and pixels are, any other value is ordinary.
     reach = np.where(points.has_quartiles, _FAR * points.spread, np.inf)
     offsets = (parameters.means - points.median) ** 2 + diagonals(parameters.covariances)
-    is_far = (offsets > reach**2).any(1)
     # Pooled clouds have equal shares, so a point of the smallest weighs the most.
     least_count = mass * len(points.clouds) * min(cloud.count for cloud in points.clouds)
-    # A wide component on one outlier also has a small share in many other points.
-    suspects = np.flatnonzero(is_far & (mass > 0) & (least_count < few + points.d))
+    suspects = np.flatnonzero((offsets > reach**2).any(1) & (mass > 0) & (least_count < few))
     if not len(suspects):
         return points, []
-    found = [_held_by(suspects, cloud, parameters, points.backend) for cloud in points.clouds]
-    counts = np.zeros(len(mass))
-    for cloud, (rows, owners) in zip(points.clouds, found, strict=True):
-        for k in np.unique(owners):
-            counts[k] += cloud.count_of(cloud.weights_at(rows[owners == k]))
-    captors = np.flatnonzero((counts > 0) & (counts < few))
-    clouds, spare = [], set()
-    for cloud, (rows, owners) in zip(points.clouds, found, strict=True):
-        are_held = np.isin(owners, captors)
-        rows, owners = rows[are_held], owners[are_held]
+    far_points, counts, far_counts = [], np.zeros(len(mass)), np.zeros(len(mass))
+    for cloud in points.clouds:
+        rows, owners = _held_by(suspects, cloud, parameters, points.backend)
         offsets = np.abs(cloud.x.take(rows) - points.median) if len(rows) else np.empty((0, 1))
         are_far = (offsets > reach).any(1)
-        clouds.append(cloud.without(rows[are_far]) if are_far.any() else cloud)
-        spare |= set(owners[are_far].tolist())
-    return points.with_clouds(clouds), sorted(spare)
+        far_points.append((rows[are_far], owners[are_far]))
+        for totals, counted in (counts, True), (far_counts, are_far):
+            for k in np.unique(owners[np.broadcast_to(counted, owners.shape)]):
+                totals[k] += cloud.count_of(cloud.weights_at(rows[counted & (owners == k)]))
+    is_captor = (counts < few) & (far_counts > 0) & (far_counts < 2.5)
+    clouds = [
+        cloud.without(rows[is_captor[owners]]) if is_captor[owners].any() else cloud
+        for cloud, (rows, owners) in zip(points.clouds, far_points, strict=True)
+    ]
+    return points.with_clouds(clouds), np.flatnonzero(is_captor).tolist()
 
 
 def respawned(parameters: Parameters, spare: list[int], spread: Array) -> Parameters:
