@@ -14,13 +14,21 @@ import sys
 import time
 from pathlib import Path
 
+import cluster_contests
 import distance_contests
 import mixture_contests
 import training_contests
 import transport_contests
 from contest import Contest
 
-_GROUPS = transport_contests, distance_contests, training_contests, mixture_contests
+_GROUPS = (
+    transport_contests,
+    distance_contests,
+    training_contests,
+    mixture_contests,
+    cluster_contests,
+)
+
 CPU: dict[str, Contest] = {name: own for group in _GROUPS for name, own in group.CPU.items()}
 GPU = {f"gpu_{name}": own for group in _GROUPS for name, own in group.GPU.items()}
 CONTESTS = CPU | GPU
@@ -84,7 +92,7 @@ def report(name: str, options: argparse.Namespace) -> None:
             flush=True,
         )
     if (own := times.pop("fastot", None)) is not None:
-        verdict = [f"{min(times.values()) / own:.1f}x {min(times, key=times.get)}"] if times else []
+        verdict = [f"{min(times.values()) / own:.3g}x {min(times, key=times.get)}"] if times else []
         verdict += [f"target {contest.target_ratio:g}x"] if contest.target_ratio else []
         verdict += [f"target {contest.target_ms:g} ms"] if contest.target_ms else []
         print(f"{name:18}=> {', '.join(verdict) or 'no peer'}", flush=True)

@@ -19,11 +19,11 @@ PUBLIC += ["fastot.sklearn:GaussianMixture"]
 PUBLIC += ["fastot.torch:SinkhornLoss"] if find_spec("torch") else []
 
 
-@pytest.mark.parametrize("name", [n for n in PUBLIC if ">>>" in pkgutil.resolve_name(n).__doc__])
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstrings(name):
     text = pkgutil.resolve_name(name).__doc__
     test = doctest.DocTestParser().get_doctest(text, {"np": np, "fastot": fastot}, name, None, 0)
-    assert doctest.DocTestRunner().run(test).failed == 0
+    assert test.examples and doctest.DocTestRunner().run(test).failed == 0
 
 
 def run_page(path):
@@ -31,6 +31,11 @@ def run_page(path):
     for code in re.findall(r"```python\n(.*?)```", path.read_text(), re.S):
         exec(code, scope)
     return scope
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in PUBLIC if not re.search(rf"[`.]{name.split(':')[1]}\b", text)] == []
 
 
 def test_the_readme():

@@ -98,6 +98,21 @@ def test_a_descent_inside_scan(rng):
     assert values[-1] < 1e-3 * values[0]
 
 
+def test_a_result_with_many_regs_is_never_read_with_one(draw):
+    x, y = draw((3, 4, 2), (5, 2))
+    result = jax.vmap(lambda x: fastot.solve_sample(x, y, reg="auto"))(x)
+    assert_allclose(jax.vmap(lambda one: one.plan.sum())(result), 1, rtol=1e-5)
+    with pytest.raises(ValueError, match="inside vmap"):
+        result.map()
+
+
+def test_a_result_warms_the_next_solve_in_a_scan(draw):
+    x, y = draw((3, 4, 2), (5, 2))
+    first = jax.tree.map(lambda a: a, fastot.solve_sample(x[0], y, reg=0.5))
+    last = jax.lax.scan(lambda r, x: (fastot.solve_sample(x, y, reg=0.5, init=r), 0), first, x)[0]
+    assert_allclose(last.value, fastot.solve_sample(x[-1], y, reg=0.5).value, rtol=1e-5)
+
+
 def test_refusals(draw):
     x, y, a = draw((4, 2), (5, 2), 4)
     with pytest.raises(NotImplementedError, match="second"):

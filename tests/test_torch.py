@@ -283,6 +283,19 @@ def test_what_is_not_differentiated_says_so(rng):
         fastot.solve_sample(x, y, reg=a[0])
 
 
+def test_a_mixture_built_under_no_grad_keeps_its_parameters(rng):
+    (means,) = leaves(rng, (1, 2))
+    with torch.no_grad():
+        gmm = fastot.GaussianMixture([1], means, [[1, 1]])
+    fastot.solve_gmm(gmm, fastot.GaussianMixture([1], [[0, 0]], [[1, 1]]), reg=0).value.backward()
+    assert_allclose(means.grad, 2 * means.detach())
+
+
+def test_a_list_of_tensors_is_to_be_stacked(rng):
+    with pytest.raises(TypeError, match="stack"):
+        fastot.solve(leaves(rng, 2, 2), reg=1)
+
+
 def test_nan_in_a_training_loop(rng):
     x, y = leaves(rng, (3, 2), (3, 2))
     with pytest.raises(ValueError, match=r"x\[1, 0\] is NaN"):

@@ -107,6 +107,11 @@ def is_sparse(value: Any) -> bool:
     return sparse is not None and bool(sparse.issparse(value))
 
 
+def is_lazy(*values: Any) -> bool:
+    kind = getattr(sys.modules.get("dask.array"), "Array", None)
+    return kind is not None and any(isinstance(value, kind) for value in values)
+
+
 def is_half(value: Any) -> bool:
     dtype = getattr(value, "dtype", FLOAT64)
     return getattr(dtype, "itemsize", 0) == 2 and "float" in str(dtype)
@@ -155,6 +160,8 @@ def _unwrap(name: str, value: Any) -> Array:
         return borrow(value.float() if is_half(value) else value, origin)
     if origin.gpu is not None:
         return borrow(value.astype(FLOAT32) if is_half(value) else value, origin)
+    if isinstance(value, (list, tuple)) and any(map(is_tracked, value[:1])):
+        raise TypeError(f"{name} is a list of arrays that are being differentiated: stack them")
     if is_sparse(value):
         raise TypeError(f"{name} is a sparse matrix: pass {name}.toarray()")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

@@ -6,7 +6,12 @@ __version__ = "0.1.0"
 
 
 def show_config() -> None:
-    """Print the version, the instruction set, the threads and the state of CUDA."""
+    """Print the version, the instruction set, the threads and the state of CUDA.
+
+    Example:
+        >>> fastot.show_config()  # doctest: +ELLIPSIS
+        fastot...
+    """
     print(f"fastot {__version__}")
     print(f"instruction set: {_cpu.isa} (available: {', '.join(_cpu.supported_isas)})")
     print(f"threads: {_cpu.threads()}")

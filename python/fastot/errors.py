@@ -11,7 +11,14 @@ from fastot.arrays import Array, is_tracked
 
 
 class ConvergenceWarning(UserWarning):
-    """A call stopped before it reached its tolerance."""
+    """A call stopped before it reached its tolerance.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=fastot.ConvergenceWarning):
+        ...     print(fastot.solve_sample([0, 1, 3], [1, 2], reg=0.01, max_iter=1).converged)
+        False
+    """
 
 
 def place(name: str, index: tuple[Any, ...]) -> str:

@@ -42,6 +42,12 @@ def adapter(library: str) -> Adapter:
     return jax_adapter
 
 
+def keeper(*values: Any) -> Adapter | None:
+    """For arrays that are kept, and so may be differentiated after no_grad has ended."""
+    is_parameter = any(getattr(value, "requires_grad", False) is True for value in values)
+    return adapter("torch") if is_parameter else tracker(*values)
+
+
 def tracker(*values: Any) -> Adapter | None:
     for value in values:
         if value is not None and type(value) is not np.ndarray and (library := is_tracked(value)):

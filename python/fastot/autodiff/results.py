@@ -185,7 +185,9 @@ def as_tracked(result: Transport | Divergence, framework: Adapter) -> Any:
     problem, origin = result._problem, Origin(framework.LIBRARY, result._origin.gpu)
     rhos, debias = (problem.rho_a, problem.rho_b), isinstance(result, Divergence)
     part = result._parts[0] if isinstance(result, Divergence) else result
-    options = problem.normalize, problem.mass_tolerance, None, None, part._backend.name, False
+    is_usual = part._backend.name == ("cpu" if origin.gpu is None else "cuda")
+    backend = None if is_usual else part._backend.name
+    options = problem.normalize, problem.mass_tolerance, None, None, backend, False
     call = Call(problem.metric, debias, problem.reg, rhos, *options)
     given = [
         None if a is None else export(a, origin)

@@ -21,7 +21,7 @@ from fastot.mixture.transport import tight_tolerance
 from fastot.transport import divergence, inputs, solve
 from fastot.transport.auto_reg import auto_reg
 from fastot.transport.divergence import Divergence
-from fastot.transport.result import Transport
+from fastot.transport.result import READING_AXES, Transport
 from fastot.transport.sparse_plan import spread_over_targets
 
 SUMMARY = ("value", "marginal_error", "n_iter", "converged")
@@ -100,7 +100,13 @@ class Call(NamedTuple):
 
     def rebuild(self, arrays: Arrays, state: Arrays, batch: Shape) -> Transport | Divergence:
         """With `batch` as its batch, though only its state may have all of that."""
-        reg = float(to_host(revealed(state[0])).flat[0]) if self.reg is None else self.reg
+        reg, *others = (
+            np.unique(to_host(revealed(state[0]))).tolist() if self.reg is None else [self.reg]
+        )
+        if others:
+            raise ValueError(
+                'under vmap each problem got its own reg="auto": read this result inside vmap too'
+            )
         problem, backend = self.problem(arrays[0], arrays[1], arrays[2], arrays[3], reg)
         problems = divergence.three_problems(problem) if self.debias else [problem]
         parts, each = [], 2 if reg else 4
@@ -211,20 +217,6 @@ class Solve(Operation):
         return [*value_gradients(result, inputs, cotangents[0], needed), None]
 
 
-# The axes of each reading, after the batch's.
-_SHAPES = {
-    **dict.fromkeys(("mass", "value_linear", "reg"), ""),
-    **dict.fromkeys(("potential_a", "marginal_a", "grad_a", "sample_targets"), "n"),
-    **dict.fromkeys(("potential_b", "marginal_b", "grad_b"), "m"),
-    **dict.fromkeys(("apply", "average", "top_k"), "nk"),
-    "apply_transpose": "mk",
-    "plan": "nm",
-    "grad_x": "nd",
-    "grad_y": "md",
-    "map": "pd",
-}
-
-
 @dataclass(frozen=True, eq=False)
 class Read(Operation):
     """From x (or the cost), y, a, b, a matrix if the reading takes one, and the state."""
@@ -249,7 +241,7 @@ class Read(Operation):
         (x, y, _, _, operand), (n, m) = inputs[:5], sizes_of(*inputs[:2])
         p, k = (n, self.count) if operand is None else operand.shape[-2:]
         sizes = {"n": n, "m": m, "d": x.shape[-1], "p": p, "k": k}
-        shape = (*batch_of(inputs, self.ranks), *(sizes[axis] for axis in _SHAPES[self.name]))
+        shape = (*batch_of(inputs, self.ranks), *(sizes[axis] for axis in READING_AXES[self.name]))
         dtype = float_type(operand if self.name == "map" and operand is not None else x, y)
         kinds = {"top_k": [np.int64, dtype], "sample_targets": [np.int64]}
         return [

@@ -1,8 +1,8 @@
 """One weighted cloud, of which a fit may leave out a few rows."""
 
 import copy
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,56 @@ from fastot.mixture.rows import Rows, spans
 from fastot.sampling import draw
 from fastot.transport.inputs import shaped_as_cloud
 
+Visit = Callable[[Backend, int, Array, Array], Any]  # From the first row, points and weights.
+_MOST_ROWS = 1 << 21
+
+
+def visit_blocks(
+    visit: Visit, arrays: list[Rows], left_out: Array, backend: Backend, first: int = 0
+) -> Any:
+    """The sum of the visits to the points and any weights, where the backend can read them."""
+    length = min(_MOST_ROWS if rows.is_ready else rows.block_length for rows in arrays)
+    total, begin = None, 0
+    for end in (*left_out.tolist(), len(arrays[0].array)):
+        for span in spans(begin, end, length):
+            weights = arrays[1][span] if len(arrays) > 1 else None
+            found = visit(backend, first + span.start, arrays[0][span], weights)
+            total = found if total is None else total + found
+        begin = end + 1
+    return total
+
+
+def _tally(name: str, first: int, weights: Array) -> list[tuple[int, float, int, bool]]:
+    mass = check_signs(name, weights, first=first)
+    return [(first, mass, int(np.count_nonzero(weights)), bool((weights == weights.round()).all()))]
+
+
+def _passing(marks: Array, bounds: dict[int, Array], first: int, weights: Array) -> list[Array]:
+    """The rows of this block in which the running weight passes a mark."""
+    own = marks[(bounds[first][0] <= marks) & (marks < bounds[first][1])] - bounds[first][0]
+    running = np.cumsum(weights, dtype=float)
+    own = np.minimum(own, np.nextafter(running[-1], 0))
+    return [first + np.searchsorted(running, own, side="right")]
+
+
+def _check_finite(name: str, first: int, points: Array) -> int:
+    check_finite(name, points, first=first)
+    return 0
+
 
 class Cloud:
     """Attributes:
     mass: The sum of the weights.
     size: The number of points with weight.
     count: How many observations they stand for: the mass if the weights are whole numbers.
-    left_out: The rows that `blocks` passes over, in order.
+    left_out: The rows that `total` passes over, in order.
     """
 
+    _rows = Rows
+
     def __init__(self, name: str, x: Any, weight_name: str, weights: Any, backend: Backend):
-        self.name = name
-        self.x = Rows(name, x, backend)
+        self.name, self.backend = name, backend
+        self.x = self._rows(name, x, backend)
         self.x.array = shaped_as_cloud(name, self.x.array)
         if self.x.array.ndim > 2:
             raise ValueError(
@@ -35,7 +73,7 @@ class Cloud:
         self.mass = self.count = float(self.length)
         self.size = self.length
         self.left_out = np.empty(0, np.int64)
-        self.weights = None if weights is None else Rows(weight_name, weights, backend)
+        self.weights = None if weights is None else self._rows(weight_name, weights, backend)
         if self.weights is not None:
             self._weigh(self.weights)
 
@@ -44,28 +82,23 @@ class Cloud:
             raise ValueError(
                 f"{weights.name} has shape {weights.array.shape}, but must be ({self.length},)"
             )
-        self.mass, self.size, are_whole = 0.0, 0, True
-        for first, block in weights.host_blocks():
-            self.mass += check_signs(weights.name, block, first=first)
-            self.size += int(np.count_nonzero(block))
-            are_whole = are_whole and bool((block == block.round()).all())
+        firsts, masses, sizes, are_whole = zip(
+            *weights.total(partial(_tally, weights.name)), strict=True
+        )
+        running = np.cumsum([0, *masses])
+        self.mass, self.size = float(running[-1]), sum(sizes)
+        self._bounds = {first: running[k : k + 2] for k, first in enumerate(firsts)}
         if self.mass == 0:
             raise ValueError(f"{weights.name} has no mass: not all weights can be zero")
         if not 1e-100 < self.mass < 1e100:
             raise ValueError(
                 f"{weights.name} has mass {self.mass:g}, outside 1e-100 to 1e100: rescale it"
             )
-        self.count = self.mass if are_whole else float(self.size)
+        self.count = self.mass if all(are_whole) else float(self.size)
 
-    def blocks(self, most_rows: int | None = None) -> Iterator[tuple[slice, Array, Array | None]]:
-        """The rows' span, their points and their weights, where the backend can read them."""
+    def total(self, visit: Visit) -> Any:
         arrays = [self.x] if self.weights is None else [self.x, self.weights]
-        lengths = [rows.block_length for rows in arrays if not rows.is_ready]
-        length, begin = min([most_rows or self.length, *lengths]), 0
-        for end in (*self.left_out.tolist(), self.length):
-            for span in spans(begin, end, length):
-                yield span, self.x[span], None if self.weights is None else self.weights[span]
-            begin = end + 1
+        return visit_blocks(visit, arrays, self.left_out, self.backend)
 
     def weights_at(self, rows: Array) -> Array:
         return np.ones(len(rows)) if self.weights is None else self.weights.take(rows).astype(float)
@@ -85,19 +118,12 @@ class Cloud:
         if self.weights is None:
             rows = draw(levels, self.length, None)
         else:
-            marks = levels * math.fsum(
-                block.sum(dtype=float) for _, block in self.weights.host_blocks()
-            )
-            rows, before = np.zeros(len(levels), np.int64), 0.0
-            for _, block in self.weights.host_blocks():
-                running = before + np.cumsum(block, dtype=float)
-                rows += np.searchsorted(running, marks, side="right")
-                before = running[-1]
+            marks = levels * max(bounds[1] for bounds in self._bounds.values())
+            rows = np.concatenate(self.weights.total(partial(_passing, marks, self._bounds)))
         points = self.x.take(rows[~np.isin(rows, self.left_out)])
         if not np.isfinite(points).all():
             self.check_finite()
         return points
 
     def check_finite(self) -> None:
-        for first, block in self.x.host_blocks():
-            check_finite(self.name, block, first=first)
+        self.x.total(partial(_check_finite, self.name))

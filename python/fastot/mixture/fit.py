@@ -31,6 +31,10 @@ class GmmFit(Stored):
         n_iter: The steps taken, each one pass over the points.
         outliers: The rows that were left out, because one or two far points had a component to
             themselves. It is nearly always empty.
+
+    Example:
+        >>> print(fastot.fit_gmm([1, 2, 3], 1).gmm.means)
+        [[2.]]
     """
 
     gmm: GaussianMixture

@@ -18,7 +18,7 @@ from fastot.arrays import (
     stored_origin,
     to_host,
 )
-from fastot.autodiff.dispatch import tracker
+from fastot.autodiff.dispatch import keeper
 from fastot.backends import choose_backend
 from fastot.backends.interface import Components, PointOutputs
 from fastot.errors import as_count, check_finite, check_weights, refuse_entries
@@ -60,7 +60,7 @@ class GaussianMixture(Stored):
     _parameters: Parameters  # The same, exactly symmetric.
 
     def __init__(self, weights: Any, means: Any, covariances: Any):
-        if framework := tracker(weights, means, covariances):
+        if framework := keeper(weights, means, covariances):
             from fastot.autodiff.gaussians import track_mixture
 
             track_mixture(self, framework, weights=weights, means=means, covariances=covariances)

@@ -5,32 +5,28 @@ from any start. Such a component says nothing of the data. Its points are left o
 use again.
 """
 
+from functools import partial
+
 import numpy as np
 
 from fastot.arrays import Array, to_host
-from fastot.backends.interface import Backend, PointOutputs
-from fastot.mixture.cloud import Cloud
+from fastot.backends.interface import Backend, Components, PointOutputs
 from fastot.mixture.parameters import Parameters, diagonals, in_full
 from fastot.mixture.points import Points
 
 MOST_ROUNDS = 20
 _FAR = 10  # Spreads from a column's median.
-_LABELS_AT_A_TIME = 1 << 18
 
 
 def _held_by(
-    chosen: Array, cloud: Cloud, parameters: Parameters, backend: Backend
-) -> tuple[Array, Array]:
-    """The rows whose likeliest component is among the chosen, and those components."""
-    rows, owners, components = [], [], parameters.components()
-    for span, x, _ in cloud.blocks(_LABELS_AT_A_TIME):
-        labels = backend.empty((len(x),), np.int64)
-        backend.evaluate_mixture(x, None, components, PointOutputs(labels=labels), None)
-        labels = to_host(labels)
-        held = np.flatnonzero(np.isin(labels, chosen))
-        rows.append(span.start + held)
-        owners.append(labels[held])
-    return np.concatenate(rows), np.concatenate(owners)
+    chosen: Array, components: Components, backend: Backend, first: int, x: Array, weights: Array
+) -> list[Array]:
+    """The rows whose likeliest component is among the chosen, above those components."""
+    labels = backend.empty((len(x),), np.int64)
+    backend.evaluate_mixture(x, None, components, PointOutputs(labels=labels), None)
+    labels = to_host(labels)
+    held = np.flatnonzero(np.isin(labels, chosen))
+    return [np.stack([first + held, labels[held]])]
 
 
 def without_captors(
@@ -51,7 +47,7 @@ def without_captors(
         return points, []
     far_points, counts, far_counts = [], np.zeros(len(mass)), np.zeros(len(mass))
     for cloud in points.clouds:
-        rows, owners = _held_by(suspects, cloud, parameters, points.backend)
+        rows, owners = np.hstack(cloud.total(partial(_held_by, suspects, parameters.components())))
         offsets = np.abs(cloud.x.take(rows) - points.median) if len(rows) else np.empty((0, 1))
         are_far = (offsets > reach).any(1)
         far_points.append((rows[are_far], owners[are_far]))

@@ -51,6 +51,11 @@ class PairFit(Stored):
         weight_transport: The `weight_transport` that was used.
         outliers: The rows of `x0` and of `x1` that were left out, as in `GmmFit`. `history` does
             not count them, and `objective` does.
+
+    Example:
+        >>> fit = fastot.fit_gmm_pair([1, 2, 3], [5, 6, 7], 1, reg=0, weight_transport=0)
+        >>> print(f"{fit.transport.value:.2f}")
+        16.00
     """
 
     gmm0: GaussianMixture

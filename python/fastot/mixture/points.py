@@ -2,12 +2,12 @@
 
 import copy
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from fastot.arrays import Array
+from fastot.arrays import Array, is_lazy
 from fastot.backends.interface import Backend, Components, PointOutputs
 from fastot.mixture.cloud import Cloud
 from fastot.mixture.parameters import Statistics, diagonals
@@ -15,6 +15,12 @@ from fastot.sampling import fixed_levels
 
 _SPREAD_SAMPLE = 2048
 _NORMAL_IQR = 1.3489795
+
+
+def _block_sums(
+    components: Components, centres: Array, backend: Backend, first: int, x: Array, weights: Array
+) -> Array:
+    return backend.evaluate_mixture(x, weights, components, PointOutputs(), centres)
 
 
 class Points:
@@ -30,6 +36,10 @@ class Points:
     def from_arrays(
         cls, name: str, x: Any, weight_name: str, weights: Any, backend: Backend
     ) -> "Points":
+        if is_lazy(x, weights):
+            from fastot.cluster.cloud import ChunkedCloud
+
+            return cls([ChunkedCloud(name, x, weight_name, weights, backend)], backend)
         return cls([Cloud(name, x, weight_name, weights, backend)], backend)
 
     @property
@@ -65,17 +75,13 @@ class Points:
             )
 
     def _sums(self, components: Components, centres: Array | None) -> Array:
-        total = None
+        total = 0
         for cloud in self.clouds:
-            for _, x, weights in cloud.blocks():
-                sums = self.backend.evaluate_mixture(
-                    x, weights, components, PointOutputs(), centres
-                )
-                if not np.isfinite(sums).all():
-                    cloud.check_finite()
-                    raise ValueError(f"the squares of {cloud.name} overflow: scale the points down")
-                sums /= cloud.mass * len(self.clouds)
-                total = sums if total is None else total + sums
+            sums = cloud.total(partial(_block_sums, components, centres))
+            if not np.isfinite(sums).all():
+                cloud.check_finite()
+                raise ValueError(f"the squares of {cloud.name} overflow: scale the points down")
+            total += sums / (cloud.mass * len(self.clouds))
         return total
 
     def statistics(self, components: Components) -> Statistics:

@@ -1,6 +1,8 @@
 """An array that is read by blocks of rows, so that one larger than memory is never copied whole."""
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,10 +43,11 @@ class Rows:
         block = self.array[span]
         return block if self.is_ready else self._backend.put(as_floats(self.name, block))
 
-    def host_blocks(self) -> Iterator[tuple[int, Array]]:
-        """Each with the number of its first row."""
-        for span in spans(0, len(self.array), max(self.block_length // 4, 1)):
-            yield span.start, to_host(as_floats(self.name, self.array[span]))
+    def total(self, function: Callable[[int, Array], Any]) -> Any:
+        """The sum of `function(first_row, block)`, for blocks on the host. Lists add too."""
+        blocks = spans(0, len(self.array), max(self.block_length // 4, 1))
+        found = (function(s.start, to_host(as_floats(self.name, self.array[s]))) for s in blocks)
+        return functools.reduce(operator.add, found)
 
     def take(self, rows: Array) -> Array:
         """On the host."""

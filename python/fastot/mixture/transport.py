@@ -33,6 +33,11 @@ class MixtureTransport(Stored):
     Attributes:
         gmm0: The source mixture.
         gmm1: The target mixture.
+
+    Example:
+        >>> ends = (fastot.GaussianMixture([1], [[mean]], [[1]]) for mean in (0, 4))
+        >>> print(fastot.solve_gmm(*ends, reg=0).interpolate(0.25).means)
+        [[1.]]
     """
 
     def __init__(self, gmm0: GaussianMixture, gmm1: GaussianMixture, coupling: Transport):

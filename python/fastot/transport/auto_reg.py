@@ -54,6 +54,11 @@ def _costs_at(x: Array, y: Array, i: Array, j: Array, metric: str, backend: Back
     return np.concatenate([paired_costs(p, q.astype(float), metric) for p, q in pairs])
 
 
+def sampled_problems(count: int) -> Array:
+    """The problems that stand for a batch. A batch of just those has the same "auto"."""
+    return draw(fixed_levels(min(count, _MOST_PROBLEMS)), count, None)
+
+
 @np.errstate(all="ignore")
 def _from_sample(count: int, sample: Callable[[int, Array, Array], Array], metric: str) -> float:
     """`sample` gives the costs of one of `count` problems, at the levels of its two weights."""
@@ -61,7 +66,7 @@ def _from_sample(count: int, sample: Callable[[int, Array, Array], Array], metri
     rows, columns = fixed_levels(_PAIRS), fixed_levels(_PAIRS, shuffled=True)
     samples = [
         sample(int(number), rows[k::used], columns[k::used])
-        for k, number in enumerate(draw(fixed_levels(used), count, None) if used else [])
+        for k, number in enumerate(sampled_problems(count))
     ]
     costs = np.concatenate([[], *samples])
     costs = costs[np.isfinite(costs)]

@@ -19,6 +19,10 @@ class Distances(Stored):
         converged: Whether `marginal_error` reached `tol`.
         marginal_error: The two marginals' L1 errors, added, over the plan's mass.
         n_iter: The steps taken.
+
+    Example:
+        >>> fastot.pairwise(np.eye(3), points=[0, 1, 2], reg=0.1)
+        Distances(shape=(3, 3), converged=9/9, reg=0.1)
     """
 
     value: Array

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fastot.arrays import (
     Origin,
     contiguous,
     export,
+    is_lazy,
     stored_origin,
     to_host,
     unshared,
@@ -35,6 +36,10 @@ class Divergence(Stored):
     The batch's axes (...) lead every array. `converged`, `marginal_error` and `n_iter` are the
     worst of the three problems. The gradients are computed on first use, from the arrays that were
     passed in, so do not change those while you use the result.
+
+    Example:
+        >>> print(fastot.divergence_sample([0, 1], [2, 3], reg=1).grad_x.round(3).ravel())
+        [-2. -2.]
     """
 
     def __init__(self, parts: list[Transport], summary: dict[str, Array], origin: Origin):
@@ -235,6 +240,12 @@ def _solve(metric: str, x: Any, y: Any, a: Any, b: Any, options: Options) -> Div
 
         result: Divergence = solve_tracked(framework, True, metric, x, y, a, b, None, options)
         return result
+    if is_lazy(x, y, a, b):
+        from fastot.cluster.solve import solve_lazy
+
+        return cast(
+            Divergence, solve_lazy(partial(_solve, metric), True, metric, [x, y, a, b], options)
+        )
     return solve_problem(
         *inputs.prepare(metric, x, y, a, b, options),
         options.tol,

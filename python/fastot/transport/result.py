@@ -31,11 +31,29 @@ from fastot.transport.sparse_plan import read_sparse_plan
 _LINEAR_MEMORY = "use apply, average, map, top_k or sample_targets, which take linear memory"
 
 
+# The axes of each reading, after the batch's.
+READING_AXES = {
+    **dict.fromkeys(("mass", "value_linear", "reg"), ""),
+    **dict.fromkeys(("potential_a", "marginal_a", "grad_a", "sample_targets"), "n"),
+    **dict.fromkeys(("potential_b", "marginal_b", "grad_b"), "m"),
+    **dict.fromkeys(("apply", "average", "top_k"), "nk"),
+    "apply_transpose": "mk",
+    "plan": "nm",
+    "grad_x": "nd",
+    "grad_y": "md",
+    "map": "pd",
+}
+
+
 class Transport(Stored):
     """Solved transport problems, with the batch's axes (...) leading every array.
 
     It holds the potentials. All else is computed on first use, from the arrays that were passed
     in, so do not change those while you use the result.
+
+    Example:
+        >>> print(fastot.solve_sample([0, 1], [3, 2], reg=0).apply([10, 20]))
+        [10.  5.]
     """
 
     def __init__(self, problem: Problem, solution: Solution, backend: Backend, origin: Origin):

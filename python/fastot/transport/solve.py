@@ -1,9 +1,10 @@
 """The public transport calls."""
 
 import math
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, cast
 
-from fastot.arrays import Array, Origin, to_host
+from fastot.arrays import Array, Origin, is_lazy, to_host
 from fastot.autodiff.dispatch import tracker
 from fastot.backends.interface import Backend, Problem
 from fastot.errors import check_finite
@@ -104,6 +105,13 @@ def _solve(metric: str, x: Any, y: Any, a: Any, b: Any, init: Init, options: Opt
 
         result: Transport = solve_tracked(framework, False, metric, x, y, a, b, init, options)
         return result
+    if is_lazy(x, y, a, b):
+        from fastot.cluster.solve import solve_lazy
+
+        if init is not None:
+            raise ValueError("init cannot be used with Dask arrays: leave it out")
+        local = partial(_solve, metric, init=None)
+        return cast(Transport, solve_lazy(local, False, metric, [x, y, a, b], options))
     problem, backend, origin = inputs.prepare(metric, x, y, a, b, options)
     start = None if init is None else _as_start(init, problem, backend)
     return solve_problem(
