@@ -22,6 +22,14 @@ def test_pot(problem):
     assert_allclose(relaxed, fastot.solve(cost, a, b, reg=0.1, unbalanced=0.5).plan, atol=1e-6)
 
 
+def test_geomloss_with_reach(problem):
+    geomloss, torch = pytest.importorskip("geomloss"), pytest.importorskip("torch")
+    x, y, a, b = map(torch.tensor, problem)
+    theirs = geomloss.SamplesLoss("sinkhorn", blur=0.3, reach=0.5, scaling=0.999)(a, x, b, y)
+    ours = fastot.divergence_sample(*problem, reg=0.18, unbalanced=0.5)
+    assert_allclose(2 * theirs, ours.value, 2e-3)
+
+
 def test_ott(problem):
     pytest.importorskip("ott")
     from ott.geometry.pointcloud import PointCloud
