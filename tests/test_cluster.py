@@ -82,6 +82,8 @@ def test_sparse_chunks(client, rng):
     options = {"points": rng.random(6), "reg": 0.1, **TIGHT}
     lazy = fastot.pairwise(chunked(rows, 4).map_blocks(scipy.sparse.csr_array), **options)
     assert_same(lazy, fastot.pairwise(rows, **options))
+    lazy = fastot.pairwise(chunked(rows, 4), scipy.sparse.coo_array(rows), **options)
+    assert_same(lazy, fastot.pairwise(rows, rows, **options))
 
 
 def test_each_pair_and_self_term_is_solved_once(rng, monkeypatch):
@@ -153,6 +155,10 @@ def test_bad_options_and_shapes_are_refused_at_once(rng):
     rows = chunked(rng.random((5, 3)), 2)
     with pytest.raises(ValueError, match="a row for each bin"):
         fastot.pairwise(rows, points=[0, 1], reg=1)
+    with pytest.raises(ValueError, match="same dimension"):
+        fastot.solve_sample(rows, rows[:, :2], reg=1)
+    with pytest.raises(ValueError, match="pad"):
+        fastot.pairwise_sample(rows[None], [np.ones((2, 3)), np.ones((1, 3))], reg=1)
     with pytest.raises(ValueError, match="reg"):
         fastot.solve(rows, reg=-1)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):

@@ -180,8 +180,8 @@ def pairwise_sample_lazy(
 ) -> Any:
     """`given` are the sources, their weights, the targets and theirs."""
     for name, value in given.items():
-        if isinstance(value, list) and is_lazy(*value):
-            raise ValueError(f"{name} must be one Dask array: pad clouds with points of no weight")
+        if isinstance(value, list) and (is_lazy(*value) or len(set(map(np.shape, value))) > 1):
+            raise ValueError(f"with Dask, {name} must be one array: pad with points of no weight")
     x, a, y, b = itertools.starmap(as_lazy, given.items())
     plan = _Plan(partial(_clouds, metric), options, debias, paired, y is None)
     y, b = (x, a) if y is None else (y, b)

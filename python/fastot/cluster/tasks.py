@@ -10,7 +10,7 @@ from typing import Any
 import dask.array as da
 from threadpoolctl import ThreadpoolController
 
-from fastot.arrays import as_floats, is_lazy
+from fastot.arrays import as_floats, is_lazy, is_sparse
 
 
 @functools.cache
@@ -38,7 +38,8 @@ def as_lazy(name: str, value: Any) -> Any:
     if value is None:
         return None
     if not is_lazy(value):
-        return da.from_array(as_floats(name, value), chunks=-1, asarray=False)
+        value = value.tocsr() if is_sparse(value) else as_floats(name, value)
+        return da.from_array(value, chunks=-1, asarray=False)
     if math.isnan(value.size):
         raise ValueError(f"{name} has chunks of unknown size: call its compute_chunk_sizes()")
     return value

@@ -75,12 +75,16 @@ def check_metric(metric: str) -> None:
 def as_clouds(x: Any, y: Any, metric: str, backend: Backend) -> tuple[Array, Array]:
     check_metric(metric)
     x, y = as_cloud("x", x, backend), as_cloud("y", y, backend)
+    _check_dimensions(x, y)
+    return x, y
+
+
+def _check_dimensions(x: Any, y: Any) -> None:
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(
-            f"x has shape {x.shape} and y has shape {y.shape}: "
+            f"x has shape {tuple(x.shape)} and y has shape {tuple(y.shape)}: "
             "their points, along the last axis, must have the same dimension"
         )
-    return x, y
 
 
 def _check_vector(name: str, shape: Shape, size: int) -> None:
@@ -101,6 +105,8 @@ def check_shapes(x: Any, y: Any, a: Any, b: Any, init: Any) -> None:
     """Of any framework's arrays. Without y, x is the cost."""
     if y is None:
         _check_cost(tuple(x.shape))
+    else:
+        _check_dimensions(x, y)
     n, m = x.shape[-2], x.shape[-1] if y is None else y.shape[-2]
     for name, vector, size in (("a", a, n), ("b", b, m), ("init[1]", init, m)):
         if vector is not None:
