@@ -88,7 +88,7 @@ Summary solve_by_scaling(const PairsJob& job, const KernelTables& tables, const 
 
 __global__ void store_solved(const __grid_constant__ PairsJob job, Pair pair,
                              const Scalars* scalars, const double* linear) {
-  store_pair(job, pair, outcome_of(*scalars, *linear));
+  if (threadIdx.x == 0) store_pair(job, pair, outcome_of(*scalars, *linear));
 }
 
 // `host` is the job with the host's lists.
@@ -114,7 +114,7 @@ Summary solve_large(const PairsJob& host, const PairsJob& job, SizeLimit limit,
     merge(summary, own);
     if (own.status != Status::kOk) break;
     read_plan(problem.total_cost(), context);
-    launch(context, store_solved, {1, 1}, job, pair, problem.scalars, problem.linear);
+    launch(context, store_solved, {1, kWarp}, job, pair, problem.scalars, problem.linear);
     context.wait();
     context.monitor->poll();
   }

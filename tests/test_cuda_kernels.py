@@ -164,7 +164,7 @@ def test_reading_a_large_plan(rng, dtype, d, metric, n):
     for name in "xyab":
         setattr(problem, name, engine.put(getattr(problem, name)))
     on_gpu._solution, on_gpu._backend = (
-        type(on_cpu._solution)(*map(engine.put, on_cpu._solution)),
+        type(on_cpu._solution)(*(a if a is None else engine.put(a) for a in on_cpu._solution)),
         engine,
     )
     wide = rng.normal(size=(m, 9))
