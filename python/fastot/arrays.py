@@ -136,8 +136,13 @@ def as_floats(name: str, value: Any) -> Array:
     elif dtype.kind not in "biuf" and dtype.name != "bfloat16":
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, str(dtype))
         raise TypeError(f"{name} holds {kind} data: convert it to real numbers")
-    narrow = dtype.kind in "fV" and dtype.itemsize <= 4
-    return contiguous(value, FLOAT32 if narrow else FLOAT64)
+    return contiguous(value, float_type(value))
+
+
+def float_type(*arrays: Any) -> np.dtype[Any]:
+    """The type that these are computed in. None stands for an array that is absent."""
+    dtypes = [array.dtype for array in arrays if array is not None]
+    return FLOAT32 if all(t.kind in "fV" and t.itemsize <= 4 for t in dtypes) else FLOAT64
 
 
 def borrow(value: Any, origin: Origin) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, FLOAT64, Array, export, to_host
+from fastot.arrays import Array, export, float_type, to_host
 from fastot.autodiff.dispatch import Adapter, adapter
 from fastot.autodiff.operation import Arrays, Operation, Spec, home_of
 from fastot.autodiff.results import TrackedTransport, aligned, solve_tracked
@@ -31,7 +31,7 @@ class SquaredW2(Operation):
     def specs(self, inputs: Sequence[Any]) -> list[Spec]:
         named = zip(("mean0", "cov0", "mean1", "cov1"), inputs, self.ranks, strict=True)
         batch = broadcast_batches(**{name: a.shape[: a.ndim - rank] for name, a, rank in named})
-        return [Spec(batch, FLOAT32 if all(a.dtype == FLOAT32 for a in inputs) else FLOAT64)]
+        return [Spec(batch, float_type(*inputs))]
 
     def _on_host(self, inputs: Arrays) -> list[Array]:
         arrays = [to_host(array) for array in inputs]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastot.arrays import Array, borrow, common_origin, is_half, is_sparse, to_host
+from fastot.arrays import Array, borrow, common_origin, float_type, is_half, is_sparse, to_host
 from fastot.autodiff.dispatch import Adapter, adapter
 from fastot.autodiff.envelope import value_gradients
 from fastot.autodiff.operation import Arrays, Operation, Spec, hidden, home_of, namespace, revealed
-from fastot.autodiff.transport import Call, float_type, reading_gradients
+from fastot.autodiff.transport import Call, reading_gradients
 from fastot.backends.pairs import PairResults
 from fastot.transport import divergence, inputs, measures, solve
 from fastot.transport.distances import Distances

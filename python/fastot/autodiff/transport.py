@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastot.arrays import FLOAT32, FLOAT64, Array, Origin, Shape, export, to_host
+from fastot.arrays import FLOAT64, Array, Origin, Shape, export, float_type, to_host
 from fastot.autodiff.envelope import value_gradients
 from fastot.autodiff.implicit import Adjoint
 from fastot.autodiff.operation import Arrays, Operation, Spec, hidden, home_of, namespace, revealed
@@ -145,10 +145,6 @@ def sizes_of(x: Any, y: Any) -> tuple[int, int]:
     return x.shape[-2], x.shape[-1] if y is None else y.shape[-2]
 
 
-def float_type(x: Any, y: Any) -> Any:
-    return FLOAT32 if all(a is None or a.dtype.itemsize == 4 for a in (x, y)) else FLOAT64
-
-
 def _filled(array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else namespace(array).broadcast_to(array, shape).copy()
 
@@ -243,7 +239,7 @@ class Read(Operation):
         sizes = {"n": n, "m": m, "d": x.shape[-1], "p": p, "k": k}
         shape = (*batch_of(inputs, self.ranks), *(sizes[axis] for axis in READING_AXES[self.name]))
         dtype = float_type(operand if self.name == "map" and operand is not None else x, y)
-        kinds = {"top_k": [np.int64, dtype], "sample_targets": [np.int64]}
+        kinds: dict[str, list[Any]] = {"top_k": [np.int64, dtype], "sample_targets": [np.int64]}
         return [
             Spec(shape, kind)
             for kind in kinds.get(

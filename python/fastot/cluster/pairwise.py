@@ -14,10 +14,10 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from fastot.arrays import FLOAT32, FLOAT64, as_floats, is_lazy, to_host
-from fastot.backends.pairs import PairResults
+from fastot.arrays import as_floats, float_type, is_lazy, to_host
+from fastot.backends.pairs import Pairing, PairResults
 from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, renumbering
-from fastot.transport import inputs, measures
+from fastot.transport import inputs
 from fastot.transport.auto_reg import sampled_problems
 from fastot.transport.pair_job import PairJob
 
@@ -169,10 +169,7 @@ def pairwise_lazy(
         partial(_histograms, cost, points, metric), options, debias, paired, len(sides) == 1
     )
     pairs = _tried(plan, first, second).pairs
-    mirrors = plan.same and pairs.rho_a == pairs.rho_b
-    return _lazy(
-        plan, first, second, pairs.dtype, mirrors and (cost is None or measures.is_symmetric(cost))
-    )
+    return _lazy(plan, first, second, pairs.dtype, pairs.pairing == Pairing.TRIANGLE)
 
 
 def pairwise_sample_lazy(
@@ -189,8 +186,7 @@ def pairwise_sample_lazy(
         if points.ndim != 3 or (weights is not None and weights.shape != points.shape[:2]):
             raise ValueError(f"{name}s must be (clouds, n, d), and {name}_weights (clouds, n)")
     pairs = _tried(plan, [x, a], [y, b]).pairs
-    is_single = all(v.dtype.kind == "f" and v.itemsize <= 4 for v in (x, y))
-    dtype = FLOAT32 if is_single else FLOAT64
+    dtype = float_type(x, y)
     # A self-term must be in the type of the pairs that it goes into.
     sides = [x.astype(dtype), a], [y.astype(dtype), b]
-    return _lazy(plan, *sides, dtype, plan.same and pairs.rho_a == pairs.rho_b)
+    return _lazy(plan, *sides, dtype, pairs.pairing == Pairing.TRIANGLE)

@@ -10,7 +10,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from fastot.arrays import FLOAT32, FLOAT64, Array
+from fastot.arrays import FLOAT64, Array, float_type
 from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, one_thread, renumbering
 from fastot.transport import inputs
 from fastot.transport.auto_reg import auto_reg, sampled_problems
@@ -101,13 +101,12 @@ def solve_lazy(
         token="solve",
     )
 
-    is_single = all(v is None or (v.dtype.kind == "f" and v.itemsize <= 4) for v in (x, y))
     sizes = {"n": x.shape[-2], "m": x.shape[-1] if y is None else y.shape[-2], "d": x.shape[-1]}
 
     def field(name: str) -> Any:
         tail, dtype = (
             READING_AXES.get(name, ""),
-            _TYPES.get(name, FLOAT32 if is_single else FLOAT64),
+            _TYPES.get(name, float_type(x, y)),
         )
         meta = meta_like([*arrays.values()], len(axes) + len(tail), dtype)
         new_axes = {axis: sizes[axis] for axis in tail}
