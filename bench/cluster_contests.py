@@ -1,12 +1,12 @@
 """One matrix of divergences on two single-threaded Dask workers, and on two local threads."""
 
-import atexit
 from typing import Any
 
 import numpy as np
 
+from checks import sampled_error
 from contest import Contest, Entry
-from distance_contests import TOL, sampled_error
+from distance_contests import TOL
 from workloads import sqdist
 
 REG = 0.05
@@ -33,8 +33,7 @@ def on_workers(clouds: np.ndarray) -> Entry:
     import dask.array as da
     from distributed import Client
 
-    client = Client(n_workers=2, threads_per_worker=1, dashboard_address=None)
-    atexit.register(client.close)
+    Client(n_workers=2, threads_per_worker=1, dashboard_address=None)
     return entry(clouds, da.from_array(clouds, (len(clouds) // 8 + 1, -1, -1)))
 
 

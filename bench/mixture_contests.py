@@ -1,13 +1,14 @@
 """Mixture fits from one start. An answer's error is how far it scores from a plain NumPy fit."""
 
-import warnings
+import importlib
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import workloads
-from contest import Contest, Entry, finished, place
+from checks import tight_plan
+from contest import Contest, Entry, finished, on_host, place
 
 Mixture = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -19,18 +20,16 @@ def start(x: np.ndarray, k: int, rng: np.random.Generator, kind: str = "full") -
     return (
         np.full(k, 1 / k),
         x[rng.choice(len(x), k, replace=False)],
-        np.tile(np.cov(x.T), (k, 1, 1)) if kind == "full" else np.tile(x.var(0), (k, 1)),
+        np.tile(np.cov(x.T) + 0.01 * np.eye(x.shape[1]), (k, 1, 1))
+        if kind == "full"
+        else np.tile(x.var(0), (k, 1)),
     )
 
 
-def _host(array: Any) -> np.ndarray:
-    return np.array(array.get() if hasattr(array, "get") else array, float)
-
-
-def _terms(x: np.ndarray, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+def density_terms(x: np.ndarray, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
     """The log-density (n,) and the responsibilities (K, n)."""
     terms = []
-    for weight, mean, covariance in zip(*map(_host, mixture), strict=True):
+    for weight, mean, covariance in zip(*map(on_host, mixture), strict=True):
         root = np.linalg.cholesky(covariance) if covariance.ndim == 2 else np.diag(covariance**0.5)
         z = (
             (x - mean) @ np.linalg.inv(root).T
@@ -48,7 +47,7 @@ class EmTask(NamedTuple):
     x: np.ndarray
     start: Mixture
     steps: int
-    gpu: bool
+    library: str
     ridge: float = 0
 
     @property
@@ -58,7 +57,7 @@ class EmTask(NamedTuple):
     def error(self, fitted: Mixture) -> float:
         x, mixture = self.x.astype(float), self.start
         for _ in range(self.steps):
-            shares = _terms(x, mixture)[1]
+            shares = density_terms(x, mixture)[1]
             means, covariances = shares @ x / shares.sum(1)[:, None], []
             for share, mean in zip(shares / shares.sum(1)[:, None], means, strict=True):
                 if self.kind == "full":
@@ -69,7 +68,9 @@ class EmTask(NamedTuple):
                     covariances.append(share @ (x - mean) ** 2 + self.ridge)
             mixture = shares.mean(1), means, np.array(covariances)
         scored = x[:200_000]
-        return abs(_terms(scored, fitted)[0].mean() - _terms(scored, mixture)[0].mean())
+        return abs(
+            density_terms(scored, fitted)[0].mean() - density_terms(scored, mixture)[0].mean()
+        )
 
 
 def _parts(gmm: Any) -> Mixture:
@@ -79,20 +80,22 @@ def _parts(gmm: Any) -> Mixture:
 def fastot_em(task: EmTask) -> Entry:
     import fastot
 
-    x, init = place(task.x, task.gpu), fastot.GaussianMixture(*task.start)
+    if task.library == "sklearn":
+        return sklearn_em(task, "fastot.sklearn")
+
+    x, init = place(task.x, task.library), fastot.GaussianMixture(*task.start)
     options = {"covariance": task.kind, "covariance_ridge": task.ridge}
     return Entry(
-        lambda: finished(fastot.fit_gmm(x, init, tol=0, max_iter=task.steps, **options), task.gpu),
+        lambda: finished(
+            fastot.fit_gmm(x, init, tol=0, max_iter=task.steps, **options), task.library
+        ),
         lambda fit: task.error(_parts(fit.gmm)),
     )
 
 
-def sklearn_em(task: EmTask) -> Entry:
-    from sklearn.mixture import GaussianMixture
-
-    warnings.simplefilter("ignore")
+def sklearn_em(task: EmTask, module: str = "sklearn.mixture") -> Entry:
     weights, means, covariances = task.start
-    model = GaussianMixture(
+    model = importlib.import_module(module).GaussianMixture(
         len(weights),
         covariance_type=task.kind,
         reg_covar=task.ridge or 1e-6,
@@ -132,14 +135,15 @@ def ott_em(task: EmTask) -> Entry:
     return Entry(
         lambda: jax.block_until_ready(steps(init, x, ones)),
         lambda gmm: task.error((gmm.component_weights, gmm.loc, gmm.covariance)),
+        compiles=True,
     )
 
 
-def em(n: int, steps: int, gpu: bool = False) -> Any:
+def em(n: int, steps: int, library: str = "numpy") -> Any:
     def make(seed: int, scale: float) -> EmTask:
         rng = np.random.default_rng(seed)
         x = workloads.blobs(rng, round(n * scale), 16).astype(np.float32)
-        return EmTask(x, start(x, 32, rng), steps, gpu)
+        return EmTask(x, start(x, 32, rng), steps, library)
 
     return make
 
@@ -150,7 +154,7 @@ def em_steps(d: int, k: int, kind: str) -> Contest:
         n = min(200_000, max(20_000, 4e9 // (k * (100 + d * (d if kind == "full" else 2)))))
         x = workloads.blobs(rng, round(n * scale), d).astype(np.float32)
         # Many components have fewer points than dimensions, which scikit-learn needs a ridge for.
-        return EmTask(x, start(x, k, rng, kind), 3, False, ridge=0.01)
+        return EmTask(x, start(x, k, rng, kind), 3, "numpy", ridge=0.01)
 
     return Contest(make, {"fastot": fastot_em, "scikit-learn": sklearn_em}, 1e-2, 3)
 
@@ -171,7 +175,10 @@ def default_fits(clouds: list[tuple[np.ndarray, int]], library: str) -> Entry:
     def shortfall(fitted: list[Mixture]) -> float:
         both = zip(clouds, fitted, by_sklearn(), strict=True)
         return np.median(
-            [(_terms(x, peer)[0] - _terms(x, own)[0]).mean() for (x, _), own, peer in both]
+            [
+                (density_terms(x, peer)[0] - density_terms(x, own)[0]).mean()
+                for (x, _), own, peer in both
+            ]
         )
 
     return Entry(by_fastot if library == "fastot" else by_sklearn, shortfall)
@@ -226,13 +233,13 @@ class PairTask(NamedTuple):
     def objective(self, fitted: list[Mixture]) -> float:
         import ot
 
-        (a, m0, c0), (b, m1, c1) = (map(_host, mixture) for mixture in fitted)
+        (a, m0, c0), (b, m1, c1) = (map(on_host, mixture) for mixture in fitted)
         a, b, cost = a / a.sum(), b / b.sum(), ot.gmm.dist_bures_squared(m0, m1, c0, c1)
-        plan = ot.sinkhorn(
-            a, b, cost, REG, method="sinkhorn_log", numItermax=100_000, stopThr=1e-10
-        )
+        plan = tight_plan(cost, a, b, REG)
         value = (plan * (cost + REG * np.log(plan / np.outer(a, b) + 1e-300))).sum()
-        likelihoods = (_terms(x, m)[0].mean() for x, m in zip(self.clouds, fitted, strict=True))
+        likelihoods = (
+            density_terms(x, m)[0].mean() for x, m in zip(self.clouds, fitted, strict=True)
+        )
         return sum(likelihoods) - WEIGHT_TRANSPORT * value
 
     def error(self, fitted: list[Mixture]) -> float:
@@ -260,6 +267,7 @@ def ott_pair(task: PairTask) -> Entry:
         lambda p: task.error(
             [(g.component_weights, g.loc, g.covariance) for g in (p.gmm0, p.gmm1)]
         ),
+        compiles=True,
     )
 
 
@@ -279,40 +287,8 @@ def pair(n: int, d: int, k: int, em_steps: int, target_ratio: float) -> Contest:
     )
 
 
-def w2_inputs(seed: int, scale: float) -> list[np.ndarray]:
-    rng, count = np.random.default_rng(seed), round(100 * scale)
-    factors = rng.normal(size=(2, count, 16, 32))
-    return [*rng.normal(size=(2, count, 16)), *(factors @ factors.mT / 32)]
-
-
-def _w2_error(inputs: list[np.ndarray], squares: np.ndarray) -> float:
-    m0, m1, c0, c1 = inputs
-    overlaps = np.sqrt(np.linalg.eigvals(c0[:, None] @ c1).real).sum(-1)
-    traces = np.einsum("kii->k", c0)[:, None] + np.einsum("kii->k", c1)
-    return np.abs(squares / (workloads.sqdist(m0, m1) + traces - 2 * overlaps) - 1).max()
-
-
-def fastot_w2(inputs: list[np.ndarray]) -> Entry:
-    import fastot
-
-    m0, m1, c0, c1 = inputs
-    return Entry(
-        lambda: fastot.gaussian_w2_squared(m0[:, None], c0[:, None], m1, c1),
-        lambda squares: _w2_error(inputs, squares),
-    )
-
-
-def pot_w2(inputs: list[np.ndarray]) -> Entry:
-    import ot
-
-    return Entry(
-        lambda: ot.gaussian.bures_wasserstein_distance(*inputs), lambda d: _w2_error(inputs, d**2)
-    )
-
-
 CPU = {
     "em": Contest(em(200_000, 5), {"fastot": fastot_em, "scikit-learn": sklearn_em}, 1e-3, 20),
-    "w2": Contest(w2_inputs, {"fastot": fastot_w2, "POT": pot_w2}, 1e-9, 15),
     "pair_small": pair(10_000, 2, 3, 30, target_ratio=15),
     "pair_large": pair(100_000, 8, 16, 1, target_ratio=100),
     **{
@@ -331,6 +307,6 @@ CPU = {
 
 GPU = {
     "em": Contest(
-        em(2_000_000, 1, gpu=True), {"fastot": fastot_em, "OTT": ott_em}, 1e-3, target_ms=2
+        em(2_000_000, 1, library="cupy"), {"fastot": fastot_em, "OTT": ott_em}, 1e-3, target_ms=2
     )
 }

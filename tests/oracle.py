@@ -24,7 +24,7 @@ class Audit:
     linear: float
 
 
-def _kl(p, q):
+def kl(p, q):
     kept = p > 0
     return (p[kept] * (np.log(p[kept]) - np.log(q[kept]))).sum() - p.sum() + q.sum()
 
@@ -54,7 +54,7 @@ def audit(f, g, cost, a, b, reg, unbalanced=None):
             demanded = np.exp(np.log(weights) - potential / rho - peak) / total
             error += np.abs(shares.sum(axis) / total - demanded).sum()
         if rho < np.inf:
-            primal += rho * _kl(plan.sum(axis), weights)
+            primal += rho * kl(plan.sum(axis), weights)
     return Audit(plan, error, primal, linear)
 
 

@@ -34,3 +34,29 @@ def awkward(rng):
     if rng.random() < 0.4:
         x = (x + rng.choice([0, 1e4])) * 10 ** rng.uniform(-4, 4, d)
     return x.astype(rng.choice([np.float32, np.float64]))
+
+
+def _any_cloud(rng):
+    """Awkward, or overlapping clusters of more points and dimensions."""
+    if rng.random() < 0.7:
+        return awkward(rng)
+    n, d = int(10 ** rng.uniform(2, 3.5)), rng.choice([1, 2, 3, 5, 10, 20])
+    return clusters(rng, n, d, rng.integers(1, 7)) * rng.uniform(0.2, 1) + rng.normal(size=(n, d))
+
+
+def random_fit(seed):
+    """The points, the number of components and the options."""
+    rng = np.random.default_rng(seed)
+    kind = str(rng.choice(["full", "full", "diag", "spherical", "tied"]))
+    return _any_cloud(rng), int(rng.integers(1, 7)), {"covariance": kind}
+
+
+def random_pair_fit(seed):
+    rng = np.random.default_rng(seed)
+    x = _any_cloud(rng)
+    middle = np.median(x, 0)
+    variance = float(np.median(np.abs(x - middle), 0).max()) ** 2 or 1.0
+    options = {"reg": ["auto", "auto", 0][rng.integers(3)], "lock_gmm1": rng.random() < 0.2}
+    if options["reg"] and rng.random() < 0.4:
+        options["unbalanced"] = variance * 10 ** rng.uniform(-1, 2)
+    return x[::2], middle + (x[1::2] - middle) * rng.choice([1, 1.3]), rng.integers(1, 5), options

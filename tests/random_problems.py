@@ -16,8 +16,16 @@ class Case:
     description: str
 
     def solve(self, **more):
-        call = fastot.solve_sample if "metric" in self.options else fastot.solve
-        return call(*self.arrays, **self.options, **more)
+        call = fastot.solve_sample if self.has_points else fastot.solve
+        return call(*self.arrays, **self.options | more)
+
+    @property
+    def has_points(self):
+        return "metric" in self.options
+
+    @property
+    def is_cosine(self):
+        return "cosine" in self.description
 
     def audit(self, result):
         return audit_result(result, self.cost, *self.arrays[-2:], self.options["unbalanced"])

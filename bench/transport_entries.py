@@ -1,0 +1,221 @@
+"""The libraries that solve a Sinkhorn problem, each with its best settings."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from checks import Task, plan_error, potentials_error
+from contest import Entry, finished, place
+
+TOP = 5
+
+
+def _operand(task: Task) -> np.ndarray:
+    return np.ones((task.weights()[1].shape[-1], 10), task.x.dtype)
+
+
+def fastot_entry(task: Task) -> Entry:
+    import fastot
+
+    x, y, a, b, operand = (place(array, task.library) for array in (*task[:4], _operand(task)))
+    options = {"reg": task.reg, "tol": task.tol, "unbalanced": task.rho}
+    arguments = {"apply": [operand], "top_k": [min(TOP, len(operand))], "map": []}
+
+    def call() -> Any:
+        if y is None:
+            result = fastot.solve(x, a, b, **options)
+        else:
+            result = fastot.solve_sample(x, y, a, b, metric=task.metric, **options)
+        reading = getattr(result, task.reading or "reg")
+        if task.reading in arguments:
+            reading(*arguments[task.reading])
+        if task.library == "dask":
+            import dask
+
+            return dask.compute(result.potential_a, result.potential_b)
+        return finished(result, task.library)
+
+    def error(result: Any) -> float:
+        is_pair = isinstance(result, tuple)
+        return potentials_error(
+            task, *result if is_pair else (result.potential_a, result.potential_b)
+        )
+
+    return Entry(call, error)
+
+
+def _read(task: Task, xp: Any, plan: Any, cost: Any, x: Any, y: Any, operand: Any) -> Any:
+    """What a peer's user writes for each of fastot's lazy readings."""
+    if task.reading == "top_k":
+        k = min(TOP, len(operand))
+        if xp is np:
+            return np.argpartition(plan, -k)[..., -k:]
+        from jax.lax import top_k
+
+        return top_k(plan, k)
+    readings = {
+        "value_linear": lambda: xp.einsum("...ij,...ij->...", plan, cost),
+        "marginal_b": lambda: plan.sum(-2),
+        "apply": lambda: plan @ operand,
+        "map": lambda: plan @ y / plan.sum(-1, keepdims=True),
+        "grad_x": lambda: 2 * (plan.sum(-1, keepdims=True) * x - plan @ y),
+    }
+    return readings.get(task.reading, lambda: plan)()
+
+
+def _pot_entry(task: Task, dtype: type, method: str, threshold: float) -> Entry:
+    import ot
+
+    # Its unbalanced solver divides by the weights.
+    a, b = (w.astype(dtype).clip(1e-20 if task.rho else 0) for w in task.weights())
+    x, y = (None if array is None else array.astype(dtype) for array in task[:2])
+    options = {"method": method, "stopThr": threshold, "numItermax": 100_000}
+    operand = _operand(task)
+
+    def solve(x: Any, y: Any, a: Any, b: Any, **more: Any) -> Any:
+        cost = x if y is None else ot.dist(x, y, metric=task.metric)
+        if task.rho:
+            plan = ot.sinkhorn_unbalanced(a, b, cost, task.reg, task.rho, **options, **more)
+        else:
+            plan = ot.sinkhorn(a, b, cost, task.reg, **options)
+        if not more:
+            _read(task, np, plan, cost, x, y, operand)
+        return plan
+
+    def each(**more: Any) -> list[Any]:
+        if x.ndim == 2:
+            return [solve(x, y, a, b, **more)]
+        return [solve(x[k], None if y is None else y[k], a[k], b[k], **more) for k in range(len(x))]
+
+    def error(plans: list[np.ndarray]) -> float:
+        if not task.rho:
+            return plan_error(np.array(plans), a, b)
+        logs = [log for _, log in each(log=True)]
+        f, g = (
+            task.reg * np.array([log[name] for log in logs], float) for name in ("logu", "logv")
+        )
+        return potentials_error(task, f.reshape(a.shape), g.reshape(b.shape))
+
+    return Entry(each, error)
+
+
+def _types(task: Task) -> tuple[type, ...]:
+    return (np.float32, np.float64) if task.x.dtype == np.float32 else (np.float64,)
+
+
+def _l2_threshold(task: Task) -> float:
+    return task.tol / task.weights()[1].shape[-1] ** 0.5
+
+
+def pot_entries(task: Task) -> Iterator[Entry]:
+    for dtype in _types(task):
+        for threshold in task.tol * np.logspace(0, -6, 4) if task.rho else [_l2_threshold(task)]:
+            yield _pot_entry(task, dtype, "sinkhorn", threshold)
+    if not task.rho:
+        yield _pot_entry(task, np.float64, "sinkhorn_stabilized", _l2_threshold(task))
+
+
+def pot_batch_entries(task: Task) -> Iterator[Entry]:
+    import ot
+
+    def entry(dtype: type, method: str) -> Entry:
+        a, b = (w.astype(dtype) for w in task.weights())
+        x, y = (None if array is None else array.astype(dtype) for array in task[:2])
+        options = {"method": method, "tol": task.tol / a.shape[-1] ** 0.5, "max_iter": 100_000}
+        operand = _operand(task)
+
+        def call() -> np.ndarray:
+            cost = x if y is None else ot.dist_batch(x, y, metric=task.metric)
+            plan = ot.solve_batch(cost, task.reg, a, b, **options).plan
+            _read(task, np, plan, cost, x, y, operand)
+            return plan
+
+        return Entry(call, lambda plan: plan_error(plan, a, b))
+
+    yield entry(task.x.dtype.type, "sinkhorn")
+    yield entry(np.float64, "log_sinkhorn")
+
+
+def ott_entry(task: Task, momentum: bool, in_logs: bool = True) -> Entry:
+    import jax
+
+    jax.config.update("jax_enable_x64", task.x.dtype == np.float64)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    from ott.geometry import costs, geometry, pointcloud
+    from ott.problems.linear.linear_problem import LinearProblem
+    from ott.solvers.linear import acceleration, sinkhorn
+
+    solver = sinkhorn.Sinkhorn(
+        lse_mode=in_logs,
+        threshold=task.tol / 2 if momentum else task.tol * 0.95,
+        momentum=acceleration.Momentum(start=20) if momentum else None,
+        max_iterations=100_000 if task.x.ndim == 2 else 5000,
+    )
+    metric = {
+        "sqeuclidean": costs.SqEuclidean(),
+        "euclidean": costs.Euclidean(),
+        "cityblock": costs.PNormP(1),
+        "cosine": costs.Cosine(),
+    }[task.metric]
+    operand = _operand(task)
+
+    def solve(x: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+        # It is quicker on a stored cost than on points.
+        cost = x if y is None else pointcloud.PointCloud(x, y, cost_fn=metric).cost_matrix
+        out = solver(LinearProblem(geometry.Geometry(cost_matrix=cost, epsilon=task.reg), a, b))
+        return (
+            out.f,
+            out.g,
+            task.reading and _read(task, jax.numpy, out.matrix, cost, x, y, operand),
+        )
+
+    a, b = task.weights()
+    arrays = jax.device_put((task.x, task.y, a, b))
+    compiled = jax.jit(jax.vmap(solve) if task.x.ndim == 3 else solve).lower(*arrays).compile()
+
+    def error(found: tuple[Any, ...]) -> float:
+        # OTT's potentials include the weights.
+        f, g = (
+            np.array(p, float) - task.reg * np.log(w, dtype=float)
+            for p, w in zip(found[:2], (a, b), strict=True)
+        )
+        return potentials_error(task, f, g)
+
+    return Entry(lambda: jax.block_until_ready(compiled(*arrays)), error)
+
+
+def flash_entry(task: Task) -> Entry:
+    import torch
+    from flash_sinkhorn import SamplesLoss
+
+    loss = SamplesLoss(
+        loss="sinkhorn",
+        blur=task.reg**0.5,
+        backend="multiscale",
+        tol=task.tol,
+        potentials=True,
+        debias=False,
+    )
+    x, y = (torch.as_tensor(cloud, device="cuda") for cloud in task[:2])
+
+    def call() -> Any:
+        potentials = loss(x, y)
+        torch.cuda.synchronize()
+        return potentials
+
+    return Entry(
+        call, lambda found: potentials_error(task, *(p.flatten().cpu().numpy() for p in found))
+    )
+
+
+ENTRIES = {
+    "fastot": fastot_entry,
+    "FlashSinkhorn": flash_entry,
+    "POT": pot_entries,
+    "POT batch": pot_batch_entries,
+    "OTT": partial(ott_entry, momentum=False),
+    "OTT momentum": partial(ott_entry, momentum=True),
+    "OTT kernel": partial(ott_entry, momentum=False, in_logs=False),
+}

@@ -1,0 +1,144 @@
+"""Random problems and fits under default settings, each checked without fastot's code.
+
+python tests/audit.py [--problems N] [--fits N] [--first SEED]; test_audit.py runs a slice.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import time
+import warnings
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import fastot
+import mixture_oracle
+from oracle import audit_result
+from random_clouds import random_fit, random_pair_fit
+from random_problems import random_case
+
+# What a fit that has converged to 1e-6 may still gain: the stop is an estimate.
+MOST_GAIN_LEFT = 1e-4
+
+
+def _value_tolerance(case, mass):
+    return case.tol * (case.cost[np.isfinite(case.cost)].max() + case.options["reg"]) * mass
+
+
+def _check_entropic(case, backend, **changes):
+    result = case.solve(backend=backend, **changes)
+    found = case.audit(result)
+    assert result.converged and found.marginal_error <= case.tol, found.marginal_error
+    readings = [result.value, result.value_linear, result.potential_a, result.potential_b]
+    readings += [result.grad_x, result.map()] if case.has_points else []
+    assert all(np.isfinite(reading).all() for reading in readings), "not finite"
+    assert np.isclose(result.value_linear, found.linear, 1e-5, 1e-37), "value_linear"
+    return result, found
+
+
+def _check_exact(case, backend):
+    """The plan is feasible, and the potentials prove it optimal."""
+    result = case.solve(backend=backend, reg=0, unbalanced=None, normalize=True)
+    a, b = (w / w.sum(dtype=float) for w in map(np.float64, case.arrays[-2:]))
+    plan, f, g = np.float64(result.plan), result.potential_a, result.potential_b
+    assert abs(plan.sum(1) - a).sum() + abs(plan.sum(0) - b).sum() <= case.tol, "marginals"
+    slack = (case.cost - f[:, None] - g)[np.ix_(a > 0, b > 0)]
+    reach = 1e-11 * (case.cost[np.isfinite(case.cost)].max() + 1e-4 * case.is_cosine)
+    assert slack.min() >= -reach and (slack[plan[np.ix_(a > 0, b > 0)] > 0] <= reach).all()
+
+
+def _check_divergence(case, backend):
+    x, y, a, b = case.arrays
+    rho = case.options["unbalanced"]
+    options = case.options | {"unbalanced": rho and np.min(rho), "normalize": True}
+    found = fastot.divergence_sample(*case.arrays, **options, backend=backend)
+    values = [
+        fastot.solve_sample(*map(np.float64, arrays), **options).value
+        for arrays in ((x, y, a, b), (x, x, a, a), (y, y, b, b))
+    ]
+    expected = values[0] - (values[1] + values[2]) / 2
+    reach = _value_tolerance(case, 1) + case.tol * np.abs(values).sum()
+    assert found.converged and found.value >= 0 and abs(found.value - expected) <= reach
+    assert np.isfinite(found.grad_x).all() and np.isfinite(found.grad_a).all()
+
+
+def _check_pairwise(case, backend):
+    *places, a, b = case.arrays
+    options = case.options | {"backend": backend}
+    if case.has_points:
+        weights = {"source_weights": [a], "target_weights": [b]}
+        found = fastot.pairwise_sample(places[:1], places[1:], **weights, **options)
+    else:
+        found = fastot.pairwise(a, b, cost=places[0], **options)
+    alone = case.solve()
+    mass = audit_result(alone, case.cost, a, b, case.options["unbalanced"]).plan.sum()
+    assert found.converged.all()
+    assert np.isclose(found.value, alone.value, case.tol, 2 * _value_tolerance(case, mass) + 1e-37)
+
+
+def check_problem(seed, backend=None, largest=None):
+    case = random_case(seed, largest or (1500 if seed % 499 == 0 else 200 if seed % 7 == 0 else 50))
+    _check_entropic(case, backend)
+    if seed % 10 == 1:
+        _check_exact(case, backend)
+    elif seed % 10 == 2:
+        _check_pairwise(case, backend)
+    elif seed % 10 == 3 and case.has_points:
+        _check_divergence(case, backend)
+
+
+def check_fit(seed):
+    x, k, options = random_fit(seed)
+    fit = fastot.fit_gmm(x, k, rng=seed, **options)
+    assert fit.converged and (np.diff(fit.history) >= 0).all()
+    level = mixture_oracle.log_likelihood(x, fit.gmm)
+    assert np.isclose(fit.log_likelihood, level, 1e-3, 1e-3), (fit.log_likelihood, level)
+    kept = np.delete(x, fit.outliers, 0)
+    if mixture_oracle.is_clear_of_the_floor(kept, fit.gmm):
+        gain = mixture_oracle.gain_of_plain_em(kept, fit.gmm, options["covariance"], 50)
+        assert gain < MOST_GAIN_LEFT, gain
+
+
+def check_pair_fit(seed):
+    x0, x1, k, options = random_pair_fit(seed)
+    fit = fastot.fit_gmm_pair(x0, x1, k, rng=seed, **options)
+    assert fit.converged and fit.transport.converged and (np.diff(fit.history[:, 3]) >= 0).all()
+    level = mixture_oracle.pair_objective(x0, x1, fit, options.get("unbalanced"))
+    assert np.isclose(fit.objective, level, 1e-3, 1e-3), (fit.objective, level)
+
+
+def _attempt(task):
+    """The time that it took, and what went wrong."""
+    check, seed = task
+    begin, fault = time.perf_counter(), None
+    with warnings.catch_warnings(action="error"):
+        try:
+            check(seed)
+        except Exception as error:
+            fault = repr(error)[:200]
+    return time.perf_counter() - begin, seed, fault
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=int, default=100_000)
+    parser.add_argument("--fits", type=int, default=2000, help="half of them pairs")
+    parser.add_argument("--first", type=int, default=0)
+    options, faults = parser.parse_args(), 0
+    fits = options.fits // 2
+    counts = {check_problem: options.problems, check_fit: fits, check_pair_fit: fits}
+    with multiprocessing.Pool(initializer=threadpool_limits, initargs=(1,)) as pool:
+        for check, count in counts.items():
+            tasks = [(check, options.first + k) for k in range(count)]
+            found = sorted(pool.imap_unordered(_attempt, tasks, 1 + count // 500), reverse=True)
+            failed = [f"  seed {seed}: {fault}" for _, seed, fault in found if fault]
+            slowest = ", ".join(f"{took:.2f} s (seed {seed})" for took, seed, _ in found[:4])
+            print(f"{check.__name__}: {len(failed)} of {count} failed; slowest {slowest}")
+            print(*failed[:40], sep="\n", flush=True)
+            faults += len(failed)
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
