@@ -24,7 +24,7 @@ class Task(NamedTuple):
     def weights(self) -> list[np.ndarray]:
         sizes = self.x.shape[-2], self.x.shape[-1] if self.y is None else self.y.shape[-2]
         return [
-            np.full((*self.x.shape[:-2], size), 1 / size, self.x.dtype) if w is None else w
+            np.full((*self.x.shape[:-2], size), 1 / size) if w is None else w
             for w, size in zip((self.a, self.b), sizes, strict=True)
         ]
 

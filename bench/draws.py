@@ -105,7 +105,7 @@ def sinkhorn(dice: Dice, has_points: bool, is_batch: bool = False, reads: bool =
     if not is_batch:
         task = Task(*(None if array is None else array[0] for array in task[:4]), *task[4:])
     # OTT's unbalanced problem is another one.
-    peers = ["POT"] if rho else ["POT", "OTT momentum"]
+    peers = ["POT invariant", "POT"] if rho else ["POT", "OTT momentum"]
     peers += ["OTT kernel"] * (not rho and task.reg > 0.01 * dice.mean_cost)
     peers += ["POT batch"] * (is_batch and not rho and task.metric in METRICS[:3])
     return Contest(lambda *_: task, {name: ENTRIES[name] for name in ("fastot", *peers)}, task.tol)

@@ -41,7 +41,9 @@ def sklearn_reading(task: Reading, module: str = "sklearn.mixture") -> Entry:
     weights, means, covariances = task.mixture
     kind = "full" if covariances.ndim == 3 else "diag"
     model = importlib.import_module(module).GaussianMixture(len(weights), covariance_type=kind)
-    roots = covariances**-0.5 if kind == "diag" else np.linalg.inv(np.linalg.cholesky(covariances)).mT
+    roots = (
+        covariances**-0.5 if kind == "diag" else np.linalg.inv(np.linalg.cholesky(covariances)).mT
+    )
     dtype = task.x.dtype if module == "sklearn.mixture" else float
     model.weights_ = weights
     model.means_, model.covariances_, model.precisions_cholesky_ = (

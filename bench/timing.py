@@ -35,7 +35,7 @@ def _resident_megabytes(field: str) -> float:
     return int(next(line for line in lines if field in line).split()[1]) / 1024
 
 
-def _measure(entry: Entry, tolerance: float, budget: float, pipe: Any) -> Figures:
+def _measure(entry: Entry, budget: float, pipe: Any) -> Figures:
     """The median of the calls after the first, unless that one was long and compiled nothing."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, times = _resident_megabytes("VmRSS"), []
@@ -51,13 +51,12 @@ def _measure(entry: Entry, tolerance: float, budget: float, pipe: Any) -> Figure
     pipe.send("calling")
     answer = timed()
     pipe.send("called")
-    peak, error = _resident_megabytes("VmHWM") - before, float(entry.error(answer))
-    if times[0] < 3 * budget and error <= tolerance:
+    peak = _resident_megabytes("VmHWM") - before
+    if times[0] < 3 * budget:
         times.clear()
-        time.sleep(0.15)  # Until the check's BLAS threads have stopped spinning.
         while sum(times) < budget or (len(times) < 3 and sum(times) < 3 * budget):
             timed()
-    return Figures(statistics.median(times), error, peak)
+    return Figures(statistics.median(times), float(entry.error(answer)), peak)
 
 
 def _compete(contest: Contest, name: str, inputs: Any, budget: float, pipe: Any) -> None:
@@ -69,7 +68,7 @@ def _compete(contest: Contest, name: str, inputs: Any, budget: float, pipe: Any)
     try:
         entries = contest.contenders[name](inputs)
         for entry in [entries] if isinstance(entries, Entry) else entries:
-            figures = _measure(entry, tolerance, budget, pipe)
+            figures = _measure(entry, budget, pipe)
             if figures.error <= tolerance:
                 break
     except Exception as error:

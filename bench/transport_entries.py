@@ -109,10 +109,10 @@ def _l2_threshold(task: Task) -> float:
     return task.tol / task.weights()[1].shape[-1] ** 0.5
 
 
-def pot_entries(task: Task) -> Iterator[Entry]:
+def pot_entries(task: Task, method: str = "sinkhorn") -> Iterator[Entry]:
     for dtype in _types(task):
         for threshold in task.tol * np.logspace(0, -6, 4) if task.rho else [_l2_threshold(task)]:
-            yield _pot_entry(task, dtype, "sinkhorn", threshold)
+            yield _pot_entry(task, dtype, method, threshold)
     if not task.rho:
         yield _pot_entry(task, np.float64, "sinkhorn_stabilized", _l2_threshold(task))
 
@@ -171,7 +171,7 @@ def ott_entry(task: Task, momentum: bool, in_logs: bool = True) -> Entry:
             task.reading and _read(task, jax.numpy, out.matrix, cost, x, y, operand),
         )
 
-    a, b = task.weights()
+    a, b = (w.astype(task.x.dtype) for w in task.weights())
     arrays = jax.device_put((task.x, task.y, a, b))
     compiled = jax.jit(jax.vmap(solve) if task.x.ndim == 3 else solve).lower(*arrays).compile()
 
@@ -214,6 +214,7 @@ ENTRIES = {
     "fastot": fastot_entry,
     "FlashSinkhorn": flash_entry,
     "POT": pot_entries,
+    "POT invariant": partial(pot_entries, method="sinkhorn_translation_invariant"),
     "POT batch": pot_batch_entries,
     "OTT": partial(ott_entry, momentum=False),
     "OTT momentum": partial(ott_entry, momentum=True),

@@ -38,7 +38,7 @@ struct GridGeometry {
   }
 
   bool builds_costs() const { return cost.d > kMostFusedDimensions; }
-  bool skips_tiles() const { return job.ordered; }
+  bool skips_entries() const { return job.ordered; }
   bool skips_empty_rows() const {
     return cost.given() || (builds_costs() && fits_budget(job.single));
   }

@@ -54,8 +54,7 @@ Summary solve_on_grid(const SolveJob& job, const Context& context, bool counts_s
 
 Summary read_plans_on_grid(const PlanJob& job, const Context& context) {
   const Problems& problems = job.problems;
-  const Index length = job.transposed ? problems.n : problems.m,
-              rows = problems.n + problems.m - length;
+  const Index length = length_of(job), rows = rows_of(job);
   GridTeam team = team_for(problems, context, length, false);
   // Each slot has buffers as long as a row.
   const Index slot_bytes = 2 * kRows * padded(length) * sizeof(double);

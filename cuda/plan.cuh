@@ -53,8 +53,8 @@ struct GridRows {
     const bool is_squared =
         cost.metric == Metric::kSquaredEuclidean || cost.metric == Metric::kCosine;
     const bool is_gradient = plan.op == PlanOp::kPointGradient;
-    const bool multiplies =
-        (plan.has_operand() || (is_gradient && is_squared)) && plan.width > kMostFusedDimensions;
+    const bool multiplies = (plan.has_operand(plan.op) || (is_gradient && is_squared)) &&
+                            plan.width > kMostFusedDimensions;
     // The other gradients need the differences of the coordinates anyway.
     if (multiplies || (cost.d > kMostFusedDimensions && !is_gradient))
       return by_panels(plan, multiplies);
@@ -75,7 +75,7 @@ struct GridRows {
       costs = arena.take(run);
       return arena.take(run * m);
     });
-    const double* packed = plan.has_operand() ? plan.values : plan.cost.y;
+    const double* packed = plan.has_operand(plan.op) ? plan.values : plan.cost.y;
     team.items(width * m, [=] __device__(Index entry) {
       operand[entry] = packed[packed_offset(entry % m, width) + entry / m * kPadding];
     });
@@ -102,7 +102,7 @@ struct GridRows {
     team.items(count * plan.width, [=] __device__(Index entry) {
       const Index place = entry / plan.width, k = entry % plan.width, row = first + place;
       const double mean =
-          plan.has_operand()
+          plan.has_operand(plan.op)
               ? means[entry]
               : plan.cost.x[packed_offset(row, plan.width) + k * kPadding] - means[entry];
       plan.write_mean(row, k, masses[place], mean, costs[place]);

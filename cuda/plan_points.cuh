@@ -47,7 +47,8 @@ __device__ __forceinline__ void sum_point_rows(const PlanRows& plan, Index task)
   across_warps<Larger>(peak);
 
   const double sharpness = kLog2E / plan.reg;
-  const bool is_gradient = plan.op == PlanOp::kPointGradient, has_operand = plan.has_operand();
+  const bool is_gradient = plan.op == PlanOp::kPointGradient,
+             has_operand = plan.has_operand(plan.op);
   double sums[D + 2] = {};
   visit([&](Index tile, int j, double entry, double score) {
     const double exponent = (score - peak[0]) * sharpness;

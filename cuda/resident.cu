@@ -93,8 +93,7 @@ Summary solve_resident(const SolveJob& job, Range range, Index unsolved, Residen
 
 Summary read_plans_resident(const PlanJob& job, const Context& context) {
   const Problems& problems = job.problems;
-  const Index length = job.transposed ? problems.n : problems.m,
-              rows = problems.n + problems.m - length;
+  const Index length = length_of(job), rows = rows_of(job);
   const int threads = threads_for(length);
   const Index most_blocks =
       resident_blocks(context, read_plans, threads, plan_shared_bytes(threads));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/geometry.hpp"
+#include "kernels/stored_costs.hpp"
 #include "solver/multiscale.hpp"
 #include "solver/solution.hpp"
 
@@ -11,13 +12,22 @@ namespace {
 class EntropicSolver {
  public:
   // `budget` is the bytes that may hold a cost matrix built from points.
-  EntropicSolver(CpuTeam& team, Index budget) : team_(team), geometry_(team, budget) {}
+  EntropicSolver(CpuTeam& team, Index budget)
+      : team_(team), budget_(budget), geometry_(team, budget), stored_(team) {}
 
-  Survey inspect(const SolveJob& job, Index problem) { return driver(job).inspect(problem); }
+  Survey inspect(const SolveJob& job, Index problem) {
+    if (StoredCosts::suits(job.problems) && stored_.is_ordinary(job, problem)) return {};
+    return driver(job).inspect(problem);
+  }
 
   // `survey` is from an earlier inspection, or null.
   Verdict solve(const SolveJob& job, Index problem, const Survey* survey) {
     if (Multiscale::suits(job, kSmallestMultiscale)) return solve_by_scales(job, problem);
+    if (StoredCosts::suits(job.problems)) {
+      if (stored_.build(job, problem, budget_)) return solve(stored_.job, 0, &stored_.survey);
+      stored_.release();
+      survey = nullptr;
+    }
     auto solver = driver(job);
     if (!survey) return solver.solve(problem, solver.inspect(problem));
     solver.load(problem);
@@ -47,7 +57,9 @@ class EntropicSolver {
   }
 
   CpuTeam& team_;
+  Index budget_;
   CpuGeometry geometry_;
+  StoredCosts stored_;
   Memory memory_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "kernels/assignment.hpp"
 #include "kernels/entropic.hpp"
+#include "kernels/line.hpp"
 #include "kernels/simplex.hpp"
 
 namespace fastot {
@@ -12,67 +13,74 @@ namespace {
 class ExactSolver {
  public:
   ExactSolver(CpuTeam& team, Index)
-      : team_(team), quiet_{team.monitor, team.threads, false}, rough_(quiet_, 0) {}
+      : team_(team), quiet_{team.monitor, team.threads, false}, rough_(quiet_, 0), stored_(team) {}
 
   Survey inspect(const SolveJob& job, Index problem) {
-    if (!load(job, problem)) return {Status::kBadInput, false, 0, 0, 0};
-    if (!cost_.given()) return survey_clouds(team_, cost_, a_, b_);
-    return survey_given(cost_);
+    if (StoredCosts::suits(job.problems) && stored_.is_ordinary(job, problem)) return {};
+    return inspect_closely(job, problem);
   }
 
   // `survey` is from an earlier inspection, or null.
   Verdict solve(const SolveJob& job, Index problem, const Survey* earlier) {
     const KeepDenormals keep;  // A cost of 0 that is marked with its column is one.
-    Survey survey = earlier ? *earlier : inspect(job, problem);
+    if (StoredCosts::suits(job.problems)) {
+      if (stored_.build(job, problem, INT64_MAX)) return solve(stored_.job, 0, &stored_.survey);
+      stored_.release();
+      earlier = nullptr;
+    }
+    Survey survey = earlier ? *earlier : inspect_closely(job, problem);
     if (earlier) load(job, problem);
     if (survey.status != Status::kOk) return {survey.status, false, 0};
-    // Rows are priced with vectors and pick their own columns, so they are the longer side.
-    flipped_ = cost_.m > 2 * cost_.n;
-    const bool was_given = cost_.given();
-    if (flipped_) exchange(a_, b_), cost_ = cost_.swapped();
-    const Index n = cost_.n, m = cost_.m;
-    const bool copies = !was_given || flipped_ || m < 64;
-    double* matrix = nullptr;
-    Simplex simplex = with_scratch(simplex_memory_, [&](Arena& arena) {
-      matrix = arena.take(copies ? groups(n, kRows) * kRows * padded(m) : 0);
-      supply_ = arena.take<Flow>(padded(m) + n);
-      left_ = arena.take<Flow>(padded(m) + n);
-      potential_ = arena.take(padded(m) + padded(n));
-      return Simplex(team_, arena, n, m);
-    });
-    if (copies) {
-      build_matrix(team_, cost_, matrix);
-      cost_ = given_cost({reinterpret_cast<char*>(matrix), false, padded(m), 1}, n, m);
-      if (!was_given) survey = survey_given(cost_);
+    ExactPlan plan(job, problem);
+    if (Line::suits(job.problems)) {
+      const auto line = [&](Arena& arena) { return Line(arena, cost_, a_, b_); };
+      return with_scratch(simplex_memory_, line).solve(team_, plan);
     }
-    if (survey.lowest < -kDearest) return {Status::kBadInput, false, 0};
-    simplex.cost = {cost_.matrix, n, m, copies ? padded(m) : m};
     if (survey.has_forbidden &&
         (has_stranded(cost_, a_, b_) || has_stranded(cost_.swapped(), b_, a_)))
       return {Status::kInfeasible, false, 0};
+    const bool was_given = cost_.given();
+    Simplex simplex = lay_out(plan);
+    if (!was_given) survey = survey_given(cost_);
+    if (survey.lowest < -kDearest) return {Status::kBadInput, false, 0};
 
+    const Index n = cost_.n, m = cost_.m;
     const bool is_assignment =
-        count_out_supplies() && job.max_iter >= n && n * m <= Assignment::kMostEntries;
+        supplies_.count_out(a_, b_) && job.max_iter >= n && n * m <= Assignment::kMostEntries;
     guess_prices(job, problem, simplex.tree.price);
     if (is_assignment) {
       auto assignment =
           with_scratch(scratch_, [&](Arena& arena) { return Assignment(arena, n, m); });
-      const bool is_solved = assignment.solve(simplex.cost, supply_, simplex.tree, team_.monitor);
+      const bool is_solved =
+          assignment.solve(simplex.cost, supplies_.by_node, simplex.tree, team_.monitor);
       simplex.pivots = assignment.paths;
-      if (is_solved) return finish(job, problem, simplex, true);
+      if (is_solved) return finish(plan, simplex, true);
     }
     // No cycle of allowed arcs outweighs one arc of this cost.
     const double size = larger(fabs(survey.highest), fabs(survey.lowest));
     const double prohibitive = smaller(8.0 * (n + m) * (size > 0 ? size : 1), kDearest);
     simplex.ceiling = prohibitive;
-    __builtin_memcpy(left_, supply_, (padded(m) + n) * sizeof(Flow));
+    __builtin_memcpy(left_, supplies_.by_node, (padded(m) + n) * sizeof(Flow));
     simplex.plant(left_);
     const bool is_optimal = optimise(simplex, prohibitive, survey.lowest, job.max_iter);
-    return finish(job, problem, simplex, is_optimal);
+    return finish(plan, simplex, is_optimal);
   }
 
  private:
   static constexpr double kDearest = 1e290;  // Sums of costs must not overflow.
+
+  // The points that the simplex sees, of all that a side has.
+  struct Kept {
+    Weights all;
+    Index* places;  // Null for all of them.
+
+    Index operator[](Index point) const { return places ? places[point] : point; }
+  };
+
+  Survey inspect_closely(const SolveJob& job, Index problem) {
+    if (!load(job, problem)) return {Status::kBadInput, false, 0, 0, 0};
+    return cost_.given() ? survey_given(cost_) : survey_clouds(team_, cost_, a_, b_);
+  }
 
   bool load(const SolveJob& job, Index problem) {
     with_scratch(input_memory_, [&](Arena& arena) {
@@ -83,6 +91,78 @@ class ExactSolver {
     });
     return load_weights(team_, job.problems, problem, a_, b_) &&
            cost_.load(team_, job.problems, problem, a_, b_);
+  }
+
+  static Index count_with_weight(const Weights& side) {
+    Index count = side.size;
+    for (Index i = 0; side.has_empty && i < side.size; ++i) count -= side.weight[i] == 0;
+    return count;
+  }
+
+  // Leaves the simplex's own problem in a_, b_ and cost_: on a matrix, without the points that have
+  // no weight if those are many, and with the longer side as rows, as they are priced with vectors.
+  Simplex lay_out(ExactPlan& plan) {
+    Index n = count_with_weight(a_), m = count_with_weight(b_);
+    const bool compacts = n * m < 0.7 * a_.size * b_.size && b_.size * a_.size > 1024;
+    if (!compacts) n = a_.size, m = b_.size;
+    if ((flipped_ = m > 2 * n)) {
+      exchange(a_, b_), exchange(n, m), exchange(plan.rows, plan.columns);
+      cost_ = cost_.swapped();
+    }
+    rows_ = {a_, nullptr}, columns_ = {b_, nullptr}, whole_cost_ = cost_;
+    const bool copies = compacts || !cost_.given() || flipped_ || m < 64;
+    double* matrix = nullptr;
+    Simplex simplex = with_scratch(simplex_memory_, [&](Arena& arena) {
+      matrix = arena.take(copies ? groups(n, kRows) * kRows * padded(m) : 0);
+      supplies_.reserve(arena, n, m);
+      left_ = arena.take<Flow>(padded(m) + n);
+      vectors_ = arena.take(4 * padded(whole_cost_.m) + padded(n));
+      if (compacts) {
+        a_.reserve(arena, n), b_.reserve(arena, m);
+        rows_.places = arena.take<Index>(n), columns_.places = arena.take<Index>(m);
+      }
+      return Simplex(team_, arena, n, m);
+    });
+    const ExactCost copy = given_cost({reinterpret_cast<char*>(matrix), false, padded(m), 1}, n, m);
+    if (compacts) {
+      list_kept(rows_, a_), list_kept(columns_, b_);
+      pick_costs(matrix);
+    } else if (copies) {
+      build_matrix(team_, cost_, matrix);
+      whole_cost_ = copy;
+    }
+    if (copies) cost_ = copy;
+    simplex.cost = {cost_.matrix, n, m, copies ? padded(m) : m};
+    return simplex;
+  }
+
+  static void list_kept(const Kept& kept, Weights& side) {
+    side.has_empty = false;
+    for (Index i = 0, k = 0; k < padded(side.size); ++k, ++i) {
+      const bool is_point = k < side.size;
+      while (is_point && kept.all.weight[i] == 0) ++i;
+      if (is_point) kept.places[k] = i;
+      side.weight[k] = is_point ? kept.all.weight[i] : 0;
+      side.log_weight[k] = is_point ? kept.all.log_weight[i] : -kInfinity;
+    }
+  }
+
+  void pick_costs(double* matrix) {
+    const ExactCost cost = whole_cost_;
+    const Index size = padded(b_.size);
+    auto* buffers = reinterpret_cast<double*>(
+        scratch_.reserve(team_.threads * padded(cost.m) * sizeof(double)));
+    team_.tasks(a_.size, [&](SimdWorker& worker, int slot, Index i) {
+      double* buffer = buffers + slot * padded(cost.m);
+      worker.each(cost.given() ? 0 : cost.m, [&](SimdLanes at) {
+        Doubles costs;
+        cost.rows<1>(at, rows_[i], &costs);
+        at.set(buffer, costs);
+      });
+      const View row = cost.given() ? row_of(cost.matrix, rows_[i]) : view_of(buffer);
+      for (Index j = 0; j < size; ++j)
+        matrix[i * size + j] = j < b_.size ? read(row, 0, columns_[j]) : 0;
+    });
   }
 
   Survey survey_given(const ExactCost& cost) {
@@ -97,44 +177,6 @@ class ExactSolver {
       if (j == cost.m && a.weight[i] > 0) return true;
     }
     return false;
-  }
-
-  // The number of points with weight if they all have the same, and otherwise 0.
-  static Index equal_count(const Weights& side) {
-    Index count = 0;
-    double share = 0;
-    for (Index i = 0; i < side.size; ++i) {
-      if (side.weight[i] == 0) continue;
-      if (count++ > 0 && side.weight[i] != share) return 0;
-      share = side.weight[i];
-    }
-    return count;
-  }
-
-  // Weights become whole parts of about 2^61, so that ties between flows are exact. Equal weights
-  // stay equal. Returns whether both sides have as many such, which makes the plan a permutation.
-  bool count_out_supplies() {
-    const Weights* sides[] = {&b_, &a_};
-    Flow* supplies[] = {supply_, supply_ + padded(b_.size)};
-    const Index equal[] = {equal_count(b_), equal_count(a_)};
-    const Flow unit = larger<Flow>(equal[0], 1) * larger<Flow>(equal[1], 1);
-    total_ = (Flow{1} << 61) / unit * unit;
-    Flow sums[2] = {}, *largest[2] = {supplies[0], supplies[1]};
-    for (int s = 0; s < 2; ++s) {
-      const Flow share = equal[s] ? total_ / equal[s] : 0;
-      for (Index i = 0; i < sides[s]->size; ++i) {
-        const double weight = sides[s]->weight[i];
-        const Flow supply = share ? (weight > 0) * share : static_cast<Flow>(weight * total_);
-        sums[s] += supplies[s][i] = supply;
-        if (supply > *largest[s]) largest[s] = supplies[s] + i;
-      }
-    }
-    for (Index j = b_.size; j < padded(b_.size); ++j) supply_[j] = 0;
-    const int uneven = equal[0] ? 1 : 0;
-    const Flow excess = sums[uneven] - sums[1 - uneven];
-    *largest[uneven] -= excess;
-    dust_ = larger(total_ >> 50, 2 * magnitude(excess));
-    return equal[0] > 0 && equal[0] == equal[1];
   }
 
   // The typical size of what a plan can gain by swapping two pairs. It ignores outliers, and any
@@ -165,11 +207,11 @@ class ExactSolver {
   // Any prices will do, but those of a rough entropic solve save most of the pivots.
   void guess_prices(const SolveJob& job, Index problem, double* price) {
     const Index n = cost_.n, m = cost_.m;
-    double *g = potential_, *f = g + padded(m);
+    double *g = vectors_, *f = g + padded(m);
     team_.each(padded(m), [&](SimdLanes at) { at.set(g, Doubles{}); });
     if (job.init.view.data && !flipped_) {
       const View init = view_of(job.init, job.problems.batch, problem);
-      team_.each(padded(m), [&](SimdLanes at) { at.set(g, at.read(init, m)); });
+      for (Index j = 0; j < m; ++j) g[j] = read(init, 0, columns_[j]);
     } else if (const double gain = n * m >= 128 ? typical_gain() : 0; gain > 0) {
       if (fits_scaling(n, m)) {
         scale_kernel<float>(team_, cost_, a_, b_, gain * 0.08, 0.02, 24, g, scratch_);
@@ -190,10 +232,8 @@ class ExactSolver {
     });
   }
 
-  // The weights' rounding leaves specks of flow, which are no part of the plan.
   bool is_dust(const SpanningTree& tree, Node node) const {
-    const Flow flow = tree.flow[node];
-    return flow <= dust_ && flow <= smaller(supply_[node], supply_[tree.parent[node]]) >> 10;
+    return supplies_.is_dust(tree.flow[node], node, tree.parent[node]);
   }
 
   // An arc without flow passes its cost on to the prices, and a cost of 1e30 would leave them no
@@ -222,89 +262,60 @@ class ExactSolver {
     return false;
   }
 
-  Verdict finish(const SolveJob& job, Index problem, const Simplex& simplex, bool is_optimal) {
+  Verdict finish(const ExactPlan& plan, const Simplex& simplex, bool is_optimal) {
     const SpanningTree& tree = simplex.tree;
-    const Index n = cost_.n, m = cost_.m, first_row = tree.first_row;
-    // Where the caller's results hold each node, and the number by which they know it.
-    const auto number = [&](Node node) { return tree.is_row(node) ? node - first_row : node; };
-    const auto slot = [&](Node node) {
-      return problem * (n + m) + number(node) +
-             (tree.is_row(node) == flipped_ ? job.problems.n : 0);
+    const auto place = [&](Node node) {
+      return tree.is_row(node) ? rows_[node - tree.first_row] : columns_[node];
     };
-    const double unit = a_.mass / total_;
+    if (plan.is_wanted()) {
+      for (Index i = 0; i < whole_cost_.n; ++i) plan.rows.potential[i] = -kInfinity;
+      for (Index j = 0; j < whole_cost_.m; ++j) plan.columns.potential[j] = -kInfinity;
+    }
     double value = 0;
     Flow lost = 0;
     for (Node p = 0; p < tree.count; ++p) {
       const Node node = tree.order[p], parent = tree.parent[node];
+      const bool is_row = tree.is_row(node);
+      const ExactSide& side = is_row ? plan.rows : plan.columns;
+      if (plan.is_wanted())
+        side.potential[place(node)] = is_row ? tree.price[node] : -tree.price[node];
       if (parent < 0) {
-        if (job.flows) job.flows[slot(node)] = 0, job.partners[slot(node)] = -1;
+        side.attach(place(node), -1, 0);
         continue;
       }
       const Flow flow = tree.flow[node];
       const double cost = simplex.arc_cost(node);
       // A leaf carries its own weight, with digits that its supply may lack.
       const double mass = tree.size[node] > 1 || flow == 0
-                              ? flow * unit
-                              : a_.mass * (tree.is_row(node) ? a_ : b_).weight[number(node)];
+                              ? flow * (a_.mass / supplies_.total)
+                              : a_.mass * (is_row ? rows_ : columns_).all.weight[place(node)];
       const bool is_lost = is_dust(tree, node) || cost == kInfinity;
       if (!is_lost && cost > kDearest && is_optimal) return {Status::kBadInput, false, 0};
       is_lost ? void(lost += flow) : void(value += mass * cost);
-      if (!job.flows) continue;
-      job.flows[slot(node)] = is_lost ? 0 : mass;
-      job.partners[slot(node)] = cost < kInfinity ? number(parent) : -1;
+      side.attach(place(node), cost < kInfinity ? place(parent) : -1, is_lost ? 0 : mass);
     }
-    const double error = 2.0 * lost / total_;
-    if (is_optimal && error > job.accuracy) return {Status::kInfeasible, false, 0};
-    write(job.value, 0, problem, value);
-    write(job.mass, 0, problem, a_.mass);
-    write(job.error, 0, problem, error);
-    job.n_iter[problem] = simplex.pivots;
-    job.converged[problem] = is_optimal;
-    if (job.flows) store_potentials(job, problem, simplex, slot);
-    return {Status::kOk, is_optimal, error};
-  }
-
-  // A point without weight gets the potential and the partner that a speck of mass there would.
-  template <class Slot>
-  void store_potentials(const SolveJob& job, Index problem, const Simplex& simplex, Slot slot) {
-    const Index n = cost_.n, m = cost_.m, first_row = simplex.tree.first_row;
-    const double* price = simplex.tree.price;
-    double *f = job.f + problem * job.problems.n, *g = job.g + problem * job.problems.m;
-    if (flipped_) exchange(f, g);
-    const auto attach = [&](Node node, PricedColumn best) {
-      job.flows[slot(node)] = 0;
-      job.partners[slot(node)] = best.cost < kInfinity ? best.column : -1;
-      return best.cost < kInfinity ? best.cost : 0;
-    };
-    double shift = 0;
-    for (Index i = 0; i < n; ++i) {
-      const Node row = first_row + i;
-      f[i] = supply_[row] > 0 ? price[row] : attach(row, simplex.cost.cheapest(i, price));
-      if (supply_[row] > 0) shift += a_.weight[i] * f[i] / 2;
+    const double error = 2.0 * lost / supplies_.total;
+    if (is_optimal && error > plan.job.accuracy) return {Status::kInfeasible, false, 0};
+    if (plan.is_wanted()) {
+      if (tree.count < whole_cost_.n + whole_cost_.m)
+        plan.attach_the_rest(whole_cost_, rows_.all, vectors_, team_.monitor);
+      plan.centre(rows_.all, columns_.all);
     }
-    for (Index j = 0; j < m; ++j) {
-      PricedColumn best{kInfinity, 0};
-      for (Index i = 0; i < n && supply_[j] == 0; ++i) {
-        const double cost = simplex.cost.at(i, j) - f[i];
-        if (a_.weight[i] > 0 && cost < best.cost) best = {cost, i};
-      }
-      g[j] = supply_[j] > 0 ? -price[j] : attach(j, best);
-      if (supply_[j] > 0) shift -= b_.weight[j] * g[j] / 2;
-    }
-    for (Index i = 0; i < n; ++i) f[i] -= shift;
-    for (Index j = 0; j < m; ++j) g[j] += shift;
+    return plan.store(value, a_.mass, error, simplex.pivots, is_optimal);
   }
 
   CpuTeam& team_;
   CpuTeam quiet_;  // Its steps are not progress.
   EntropicSolver rough_;
+  StoredCosts stored_;
   Memory input_memory_, simplex_memory_, scratch_;
   Weights a_, b_;
-  ExactCost cost_;
+  Kept rows_, columns_;
+  ExactCost cost_, whole_cost_;
   bool flipped_;
-  Flow *supply_, *left_;  // By node.
-  Flow total_, dust_;
-  double* potential_;
+  Supplies supplies_;
+  Flow* left_;  // By node.
+  double* vectors_;
 };
 
 }  // namespace

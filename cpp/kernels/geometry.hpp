@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/scaling.hpp"
+#include "kernels/sparse_sweep.hpp"
 #include "kernels/survey.hpp"
 #include "kernels/sweep.hpp"
 
@@ -39,15 +40,17 @@ class CpuGeometry {
  public:
   bool ordered = false;  // The clouds are in spatial order.
 
-  CpuGeometry(CpuTeam& team, Index memory_budget) : team_(team), budget_(memory_budget) {}
+  CpuGeometry(CpuTeam& team, Index memory_budget)
+      : team_(team), budget_(memory_budget), sparse_(team) {}
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
     backwards_ = false;
+    sparse_.bind(cost);
     single_.source.n = double_.source.n = 0;
   }
 
-  bool skips_tiles() const { return ordered; }
+  bool skips_entries() const { return ordered || was_sparse_; }
   bool skips_empty_rows() const { return true; }
   double roughness() const { return rounding_growth(cost_); }
 
@@ -64,17 +67,26 @@ class CpuGeometry {
                    : scale_kernel<float>(team_, cost_, a, b, reg, tol, most_steps, g, scratch_);
   }
 
-  void sweep(const Sweep& sweep) { sweep.precise ? run(sweep, double_) : run(sweep, single_); }
+  void sweep(const Sweep& sweep) {
+    if (cost_.n * cost_.m > 1 << 16) team_.monitor.poll();
+    if ((was_sparse_ = sparse_.run(sweep))) return;
+    sweep.precise ? run(sweep, double_) : run(sweep, single_);
+    sparse_.consider(sweep);
+  }
 
  private:
   template <class Real>
   void run(const Sweep& sweep, RowKernels<Real>& kernels) {
     if (kernels.source.n == 0) kernels = prepare<Real>();
-    const Index size = padded(cost_.m), row_groups = groups(cost_.n, kRows);
+    // Threads share the rows out in these units.
+    const Index unit = cost_.m <= kLongestShortRow ? kPadding : kRows;
+    const Index size = padded(cost_.m), units = groups(cost_.n, unit);
     const bool skipping = ordered && sweep.guess;
     const Index column_tiles = groups(cost_.m, kTile), row_tiles = groups(cost_.n, kTile);
-    const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : row_groups);
+    const Index parts = smaller<Index>(team_.threads, skipping ? row_tiles : units);
     const Index panel_size = kernels.build_panel ? kPanelRows * size : 0;
+    const Index terms_size =
+        (cost_.m <= kLongestShortRow ? smaller(kPanelRows, padded(cost_.n)) : kRows) * size;
     Real *bias, *probe, *terms, *columns, *panels;
     Tile* tiles;
     Spans::Span* spans;
@@ -83,7 +95,7 @@ class CpuGeometry {
       spans = arena.take<Spans::Span>(parts * (column_tiles + 8));
       bias = arena.take<Real>(size);
       probe = arena.take<Real>(sweep.probe ? size : 0);
-      terms = arena.take<Real>(parts * kRows * size);
+      terms = arena.take<Real>(parts * terms_size);
       columns = arena.take<Real>(parts * size);
       panels = arena.take<Real>(parts * panel_size);
       return arena.take(parts * size);
@@ -100,7 +112,7 @@ class CpuGeometry {
       group.sharpness = sharpness;
       group.spans.list = spans + part * (column_tiles + 8);
       group.bias = bias;
-      group.terms = terms + part * kRows * size;
+      group.terms = terms + part * terms_size;
       group.columns = columns + part * size;
       SweepPart<Real> work{sweep,
                            kernels,
@@ -111,8 +123,9 @@ class CpuGeometry {
                            skipping ? tiles : nullptr,
                            cost_.metric};
       // Regions skip unevenly, so threads then take turns along the rows.
-      const Index begin = skipping ? part * kTile : row_groups * part / parts * kRows;
-      const Index end = (skipping ? row_groups : row_groups * (part + 1) / parts) * kRows;
+      const Index begin = skipping ? part * kTile : units * part / parts * unit;
+      const Index end = smaller((skipping ? units : units * (part + 1) / parts) * unit,
+                                groups(cost_.n, kRows) * kRows);
       work.run(begin, end, (skipping ? parts : 1) * kPanelRows, backwards_, team_.monitor);
     });
     team_.each(size, [&](SimdLanes at) {
@@ -133,7 +146,7 @@ class CpuGeometry {
     const CostSource source{
         cost_.n, cost_.m, 0, cost_.matrix.data, nullptr, cost_.matrix.row_stride, 0};
     return cost_.matrix.single ? row_kernels<Real, MatrixRows<Real, float>>(source)
-                               : row_kernels<Real, MatrixRows<Real, Real>>(source);
+                               : row_kernels<Real, MatrixRows<Real, double>>(source);
   }
 
   template <class Real, Metric kMetric>
@@ -167,8 +180,10 @@ class CpuGeometry {
   CpuTeam& team_;
   Index budget_;
 
+  SparseSweeps sparse_;
+
   ExactCost cost_{};
-  bool backwards_ = false;
+  bool backwards_ = false, was_sparse_ = false;
   RowKernels<float> single_{};
   RowKernels<double> double_{};
   Memory scratch_, points_, matrix_;

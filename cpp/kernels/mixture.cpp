@@ -197,7 +197,7 @@ void evaluate(const MixtureJob& job, Monitor& monitor) {
 }
 
 void map_points(const MapJob& job, Monitor& monitor) {
-  CpuTeam team{monitor, threads_for(1.0 * job.n * job.components * job.d), false};
+  CpuTeam team(monitor, threads_for(1.0 * job.n * job.components * job.d));
   team.items(job.n, [&](Index point) {
     for (SimdLanes at{0}; at.first < job.d; at.first += at.kCount) map_point(job, point, at);
   });
@@ -205,11 +205,11 @@ void map_points(const MapJob& job, Monitor& monitor) {
 
 void align(const AlignJob& job, Monitor& monitor) {
   const Index size = job.d * job.d;
-  CpuTeam team{monitor, threads_for(20.0 * job.batch.count * size * job.d), false};
+  CpuTeam team(monitor, threads_for(20.0 * job.batch.count * size * job.d));
   Memory memory;
   auto* scratch =
       reinterpret_cast<Doubles*>(memory.reserve(team.threads * 4 * size * kVectorBytes));
-  team.tasks(groups(job.batch.count, kLanes<double>), [&](CpuTeam&, int slot, Index task) {
+  team.tasks(groups(job.batch.count, kLanes<double>), [&](SimdWorker&, int slot, Index task) {
     Doubles* own = scratch + slot * 4 * size;
     Aligner{job, own, own + size, own + 2 * size, own + 3 * size}.run(task * kLanes<double>);
   });

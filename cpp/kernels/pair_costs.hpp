@@ -1,6 +1,7 @@
-// The costs between few points of many coordinates, with vectors along the coordinates.
+// The cost matrix of one small pair of clouds, from their points in place if that can be.
 #pragma once
 
+#include "kernels/cost_tile.hpp"
 #include "kernels/team.hpp"
 #include "solver/pair_problem.hpp"
 
@@ -45,31 +46,19 @@ struct PointList {
 template <Metric kMetric, class Real>
 void sum_along_coordinates(const PointList<Real> x, const PointList<Real> y, Index d,
                            double* matrix, Upcoming upcoming) {
-  constexpr int kWide = kRegisters / 8;
   for (Index i = 0; i < x.size; i += kRows) {
-    for (Index j = 0; j < y.size; j += kWide) {
-      const Real *rows[kRows], *columns[kWide];
+    for (Index j = 0; j < y.size; j += kTileColumns) {
+      const Real *rows[kRows], *columns[kTileColumns];
       for (int r = 0; r < kRows; ++r) rows[r] = x[i + r];
-      for (int c = 0; c < kWide; ++c) columns[c] = y[j + c];
-      Vec<Real> sums[kRows * kWide] = {};
-      const auto add = [&](auto coordinates) __attribute__((always_inline)) {
-#pragma GCC unroll 16
-        for (int entry = 0; entry < kRows * kWide; ++entry) {
-          const Vec<Real> gap =
-              coordinates(rows[entry / kWide]) - coordinates(columns[entry % kWide]);
-          sums[entry] = add_term(kMetric, sums[entry], gap);
-        }
-      };
-      Index k = 0;
-      for (; k + kLanes<Real> <= d; k += kLanes<Real>) {
+      for (int c = 0; c < kTileColumns; ++c) columns[c] = y[j + c];
+      Real tile[kTileEntries] = {};
+      add_tile<kMetric>(rows, columns, d, tile, [&] {
         for (int line = 0; line < 2; ++line) upcoming.fetch_a_line();
-        add([&](const Real* point) { return load(point + k); });
-      }
-      if (k < d) add([&](const Real* point) { return load_first<Real>(point + k, d - k); });
+      });
 #pragma GCC unroll 16
-      for (int entry = 0; entry < kRows * kWide; ++entry) {
-        const Index row = smaller(i + entry / kWide, x.size - 1);
-        matrix[row * y.size + smaller(j + entry % kWide, y.size - 1)] = sum_lanes(sums[entry]);
+      for (int entry = 0; entry < kTileEntries; ++entry) {
+        const Index row = smaller(i + entry / kTileColumns, x.size - 1);
+        matrix[row * y.size + smaller(j + entry % kTileColumns, y.size - 1)] = tile[entry];
       }
     }
   }

@@ -65,13 +65,13 @@ class PairQueue {
     const double share =
         job_.common.problems.reg > 0 ? larger(0x1p18, job_.work / (2 * threads)) : 0x1p24;
     large_ = tables_.exist() || threads == 1 ? kInfinity : share;
-    CpuTeam whole{monitor_, threads, false};
+    CpuTeam whole(monitor_, threads);
     Summary summary = solve_large(whole);
     if (summary.status != Status::kOk) return summary;
     Memory memory;
     auto* summaries = reinterpret_cast<Summary*>(memory.reserve(threads * sizeof(Summary)));
     parallel_tasks(threads, threads, monitor_, [&](int, Index thread) {
-      CpuTeam team{monitor_, 1, false};
+      CpuTeam team(monitor_, 1);
       PairSolver solver(team, job_, job_.common.memory_budget / threads);
       !tables_.exist()        ? solve_small(solver)
       : tables_.by_row.single ? scale<float>(solver)
@@ -159,7 +159,7 @@ class PairQueue {
 
 inline Summary solve_pairs(const PairsJob& given, Monitor& monitor) {
   PairsJob job = given;
-  CpuTeam team{monitor, threads_for(job.work), false};
+  CpuTeam team(monitor, threads_for(job.work));
   Memory costs, kernel;
   share_costs(team, job, costs);
   const KernelTables tables = share_kernel(team, job, kernel);
@@ -170,7 +170,7 @@ inline Summary solve_pairs(const PairsJob& given, Monitor& monitor) {
 
 inline void weigh(const WeighJob& job, Monitor& monitor) {
   const Measures& all = job.measures;
-  CpuTeam team{monitor, threads_for(all.count * (64.0 + all.width) * (1 + job.d)), false};
+  CpuTeam team(monitor, threads_for(all.count * (64.0 + all.width) * (1 + job.d)));
   weigh_measures(team, job);
 }
 

@@ -49,7 +49,7 @@ FASTOT_INLINE void combine_rows(const Real* matrix, const Real* scale, Index row
 
 // Writes the column potential to g, and returns the number of steps.
 template <class Real>
-int scale_kernel(CpuTeam& team, const ExactCost& cost, const Weights& a, const Weights& b,
+int scale_kernel(SimdWorker& team, const ExactCost& cost, const Weights& a, const Weights& b,
                  double reg, double tol, int most_steps, double* g, Memory& memory) {
   using V = Vec<Real>;
   const Index n = cost.n, m = cost.m, rows = groups(n, kRows) * kRows, columns = groups(m, 4) * 4;

@@ -67,7 +67,8 @@ FASTOT_INLINE Vec<Real> load_as(const Stored* from) {
 #elif defined(__AVX2__)
   if constexpr (sizeof(Real) > sizeof(Stored)) return _mm256_cvtps_pd(_mm_loadu_ps(from));
 #endif
-  return __builtin_convertvector((load<Stored, kLanes<Real> * sizeof(Stored)>(from)), Vec<Real>);
+  using Source = typename VectorType<Stored, kLanes<Real> * sizeof(Stored)>::unaligned;
+  return __builtin_convertvector(*reinterpret_cast<const Source*>(from), Vec<Real>);
 }
 
 // The first `count` entries, 0 < count < lanes, then zeros. Nothing past them is read.
@@ -75,7 +76,13 @@ template <class Real, class Stored>
 FASTOT_INLINE Vec<Real> load_first(const Stored* from, Index count) {
 #ifdef __AVX512F__
   const unsigned mask = (1u << count) - 1;
-  if constexpr (sizeof(Real) == 4) {
+  if constexpr (sizeof(Real) < sizeof(Stored)) {
+    const auto half = [&](int lane) {
+      return _mm512_maskz_cvtpd_ps(0xff, _mm512_maskz_loadu_pd(mask >> lane, from + lane));
+    };
+    return _mm512_maskz_insertf32x8(0xffff, _mm512_maskz_broadcast_f32x8(0xff, half(0)), half(8),
+                                    1);
+  } else if constexpr (sizeof(Real) == 4) {
     return _mm512_maskz_loadu_ps(mask, from);
   } else if constexpr (sizeof(Stored) == 4) {
     return _mm512_maskz_cvtps_pd(0xff, _mm256_maskz_loadu_ps(mask, from));

@@ -212,7 +212,7 @@ class Simplex {
     const Index n = cost.n;
     while (listed_ > n * (kListed - kNewlyListed)) drop_dear_arcs();
     Arc* fresh = arcs_ + listed_;
-    team_.tasks(n, [&](CpuTeam&, int, Index i) {
+    team_.tasks(n, [&](SimdWorker&, int, Index i) {
       const Node row = tree.first_row + i;
       Index columns[kNewlyListed];
       const int count =

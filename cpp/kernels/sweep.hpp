@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cost_rows.hpp"
+#include "kernels/worker.hpp"
 #include "runtime/monitor.hpp"
 #include "solver/tiles.hpp"
 
@@ -15,6 +16,9 @@ namespace {
 
 // Column sums move from Real to float64 after this many rows.
 constexpr Index kPanelRows = kTile;
+
+// Rows up to this long would spend their time waiting for each other's logarithms.
+constexpr Index kLongestShortRow = 128;
 
 // The stretches of columns that a panel of rows visits.
 struct Spans {
@@ -33,6 +37,45 @@ struct Spans {
     } else {
       list[count++] = {begin, end};
     }
+  }
+};
+
+// Lanes that read no further than a group of rows.
+struct GroupLanes : SimdLanes {
+  FASTOT_INLINE Doubles operator()(const double* vector) const {
+    if constexpr (kRows < kCount) return load_first<double>(vector + first, kRows);
+    return load(vector + first);
+  }
+};
+
+// Finishes up to kMost rows side by side.
+template <int kMost>
+struct RowSums {
+  static constexpr int kSize = kMost > kLanes<double> ? kMost : kLanes<double>;
+
+  double shift[kSize] = {}, sum[kSize] = {}, dot[kSize] = {};
+  double softmin[kSize], factor[kSize];
+
+  void set(Index r, double its_shift, double its_sum, double its_dot) {
+    shift[r] = its_shift, sum[r] = its_sum, dot[r] = its_dot;
+  }
+
+  // More than a group of rows must begin at a multiple of kPadding.
+  FASTOT_INLINE void finish(const Sweep& sweep, Index first, Index count) {
+    for (SimdLanes own{0}; own.first < count; own.first += own.kCount) {
+      const SimdLanes at{first + own.first};
+      kMost == kRows ? finish_lanes(sweep, own, GroupLanes{at}) : finish_lanes(sweep, own, at);
+    }
+    for (Index r = 0; r < count && sweep.kind == SweepKind::kMarginal; ++r) {
+      if (sweep.weight[first + r] > 0) sweep.softmin[first + r] = softmin[r];
+    }
+  }
+
+  template <class At>
+  FASTOT_INLINE void finish_lanes(const Sweep& sweep, SimdLanes own, At at) {
+    const bool is_told = sweep.kind == SweepKind::kProduct;
+    own.set(softmin, is_told ? at(sweep.guess) : sweep.minimum(at, own(shift), own(sum)));
+    own.set(factor, sweep.factor(at, own(softmin), own(sum), own(dot)));
   }
 };
 
@@ -123,7 +166,7 @@ struct SweepPart {
     for (Index k = 0; k < panels; ++k) {
       const Index first = begin + (backwards ? panels - 1 - k : k) * step;
       const Index last = smaller(first + kPanelRows, end);
-      if (size * larger<Index>(kernels.source.d, 1) > 4096) monitor.poll();
+      if (size * larger<Index>(kernels.source.d, 1) > 4096 || k % 1024 == 1023) monitor.poll();
       if (!tiles || !run_panel(first, last, true)) run_panel(first, last, false);
     }
   }
@@ -156,26 +199,63 @@ struct SweepPart {
       source = {source.n, source.m, 0, panel, nullptr, padded(source.m), begin};
     }
     choose_spans(begin, skipping);
+    if (source.m <= kLongestShortRow && !tiles) return run_short_rows(source, begin, end), true;
     bool pending = false;
     for (Index first = begin; first < end; first += kRows) {
-      double total_weight = 0;
-      for (int r = 0; r < kRows; ++r) total_weight += sweep.weight[first + r];
-      if (total_weight == 0) continue;
-      for (int r = 0; r < kRows && sweep.guess; ++r) {
-        group.shift[r] = sweep.guess[first + r] * (kLog2E / sweep.reg);
+      if (!has_weight(first)) continue;
+      if (!shift_and_exponentiate(source, first, pending, !skipping)) {
+        for_vectors([&](Index j) { store(group.columns + j, Vec<Real>{}); });
+        return false;
       }
-      if (!sweep.guess || !exponentiate_rows(source, first, pending)) {
-        if (skipping) {
-          for_vectors([&](Index j) { store(group.columns + j, Vec<Real>{}); });
-          return false;
-        }
-        kernels.shift(source, first, group);
-        exponentiate_rows(source, first, pending && !sweep.guess);
-      }
-      weigh_rows(first);
+      RowSums<kRows> rows;
+      hand_over(rows, 0);
+      rows.finish(sweep, first, kRows);
+      for (int r = 0; r < kRows; ++r) group.factor[r] = rows.factor[r];
       pending = true;
     }
-    if (pending) flush_columns();
+    if (!pending) return true;
+    add_terms();
+    flush_columns();
+    return true;
+  }
+
+  // Keeps the terms of the whole panel, and finishes its rows together.
+  void run_short_rows(const CostSource& source, Index begin, Index end) {
+    Real* const terms = group.terms;
+    RowSums<kPanelRows> rows;
+    for (Index first = begin; first < end; first += kRows) {
+      if (!has_weight(first)) continue;
+      group.terms = terms + (first - begin) * padded(source.m);
+      shift_and_exponentiate(source, first, false, true);
+      hand_over(rows, first - begin);
+    }
+    rows.finish(sweep, begin, end - begin);
+    for (Index first = begin; first < end; first += kRows) {
+      if (!has_weight(first)) continue;
+      group.terms = terms + (first - begin) * padded(source.m);
+      for (int r = 0; r < kRows; ++r) group.factor[r] = rows.factor[first - begin + r];
+      add_terms();
+    }
+    group.terms = terms;
+    flush_columns();
+  }
+
+  bool has_weight(Index first) const {
+    const double* weight = sweep.weight + first;
+    return (weight[0] + weight[1]) + (weight[2] + weight[3]) > 0;
+  }
+
+  // Returns false if the guess was poor, and it may not look for the maximum.
+  FASTOT_INLINE bool shift_and_exponentiate(const CostSource& source, Index first,
+                                            bool add_previous, bool may_look) {
+    if (sweep.guess) {
+      const double sharpness = kLog2E / sweep.reg;
+      for (int r = 0; r < kRows; ++r) group.shift[r] = sweep.guess[first + r] * sharpness;
+      if (exponentiate_rows(source, first, add_previous)) return true;
+    }
+    if (!may_look) return false;
+    kernels.shift(source, first, group);
+    exponentiate_rows(source, first, add_previous && !sweep.guess);
     return true;
   }
 
@@ -189,9 +269,13 @@ struct SweepPart {
     return safe;
   }
 
+  FASTOT_INLINE void add_terms() {
+    for_vectors(
+        [&](Index j) { add_to_columns(group.terms + j * kRows, group.factor, group.columns + j); });
+  }
+
   void flush_columns() {
     for_vectors([&](Index j) {
-      add_to_columns(group.terms + j * kRows, group.factor, group.columns + j);
       for (Index k = j; k < j + kLanes<Real>; k += kLanes<double>) {
         store(totals + k, load(totals + k) + load_as<double>(group.columns + k));
       }
@@ -199,7 +283,9 @@ struct SweepPart {
     });
   }
 
-  void weigh_rows(Index first) {
+  // Gives the group's sums to `rows`, from `place` on, and leaves the terms that the columns want.
+  template <class Rows>
+  FASTOT_INLINE void hand_over(Rows& rows, Index place) {
     const auto terms = [&](Index j, int r) { return group.terms + j * kRows + r * kLanes<Real>; };
     Vec<Real> dots[kRows] = {};
     if (sweep.kind == SweepKind::kProduct) {
@@ -211,10 +297,9 @@ struct SweepPart {
         for (int r = 0; r < kRows; ++r) store(terms(j, r), load(terms(j, r)) * load(terms(j, r)));
       });
     }
-    for (int r = 0; r < kRows; ++r) {
-      const double dot = sweep.kind == SweepKind::kProduct ? sum_lanes(dots[r]) : 1;
-      group.factor[r] = sweep.finish_row(first + r, group.shift[r], group.sum[r], dot, true);
-    }
+    const bool is_product = sweep.kind == SweepKind::kProduct;
+    for (int r = 0; r < kRows; ++r)
+      rows.set(place + r, group.shift[r], group.sum[r], is_product ? sum_lanes(dots[r]) : 1);
   }
 };
 

@@ -1,7 +1,7 @@
-// The CPU's team: SIMD lanes for vector work, and threads for tasks.
+// The CPU's team: threads for tasks and for long vectors.
 #pragma once
 
-#include "kernels/simd.hpp"
+#include "kernels/worker.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/sort.hpp"
@@ -9,125 +9,49 @@
 namespace fastot {
 namespace {
 
-struct SimdLanes {
-  static constexpr int kCount = kLanes<double>;
-
-  Index first;
-
-  FASTOT_INLINE Doubles operator()(const double* vector) const { return load(vector + first); }
-  FASTOT_INLINE void set(double* vector, Doubles x) const { store(vector + first, x); }
-  FASTOT_INLINE Doubles index() const { return lane_numbers() + static_cast<double>(first); }
-  FASTOT_INLINE auto below(Index size) const { return index() < static_cast<double>(size); }
-
-  static FASTOT_INLINE Doubles all(double x) { return splat(x); }
-  static FASTOT_INLINE Doubles exp(Doubles x) { return exponential(x); }
-  static FASTOT_INLINE Doubles log(Doubles x) { return logarithm(x); }
-  static FASTOT_INLINE Doubles sqrt(Doubles x) { return square_root(x); }
-
-  // From the caller's vector of `size` entries; zeros past its end.
-  FASTOT_INLINE Doubles read(const View& vector, Index size) const {
-    return vector.single ? read(reinterpret_cast<const float*>(vector.data), vector, size)
-                         : read(reinterpret_cast<const double*>(vector.data), vector, size);
-  }
-
-  template <class Stored>
-  FASTOT_INLINE Doubles read(const Stored* data, const View& vector, Index size) const {
-    const Index left = size - first, stride = vector.column_stride;
-    if (left <= 0) return Doubles{};
-    if (stride == 1) {
-      return left >= kCount ? load_as<double>(data + first)
-                            : load_first<double>(data + first, left);
-    }
-    Doubles x{};
-    for (int lane = 0; lane < kCount; ++lane)
-      x[lane] = lane < left ? data[(first + lane) * stride] : 0;
-    return x;
-  }
-
-  FASTOT_INLINE void write(const View& vector, Index size, Doubles x) const {
-    if (vector.column_stride != 1 || first + kCount > size) {
-      for (int lane = 0; lane < kCount && first + lane < size; ++lane) {
-        fastot::write(vector, 0, first + lane, x[lane]);
-      }
-    } else if (vector.single) {
-      store_as(reinterpret_cast<float*>(vector.data) + first, x);
-    } else {
-      set(reinterpret_cast<double*>(vector.data), x);
-    }
-  }
-};
-
-struct CpuTeam {
-  using Value = Doubles;
-  using Lanes = SimdLanes;
-  using Worker = CpuTeam;
+struct CpuTeam : SimdWorker {
+  using Worker = SimdWorker;
 
   Monitor& monitor;
   int threads;
   bool counts_steps;  // Progress is the iterations of one problem, not the problems of a batch.
 
+  CpuTeam(Monitor& monitor, int threads, bool counts_steps = false)
+      : monitor(monitor), threads(threads), counts_steps(counts_steps) {}
+
   int slots() const { return threads; }
-  bool leader() const { return true; }
 
   void report_step() {
     if (counts_steps) monitor.advance(1);
-    monitor.poll();
+    // Reading the clock would be much of a small problem's step. Long sweeps poll by themselves.
+    if (++steps_ % 8 == 0) monitor.poll();
   }
 
   template <class F>
   FASTOT_INLINE void each(Index size, F f) {
-    for (Index first = 0; first < size; first += Lanes::kCount) f(Lanes{first});
+    if (!is_long(size)) return Worker::each(size, f);
+    for_stretches(size, [f](int, Index begin, Index length) {
+      Worker().each(length, [&](Lanes at) { f(Lanes{begin + at.first}); });
+    });
   }
 
   template <int K, class F>
   FASTOT_INLINE Totals<K> sum(Index size, F f) {
-    Doubles lanes[K] = {};
-    each(size, [&](Lanes at) { f(at, lanes); });
-    Totals<K> totals;
-    for (int k = 0; k < K; ++k) totals.value[k] = sum_lanes(lanes[k]);
-    return totals;
+    return is_long(size) ? reduce<K, true>(size, f) : Worker::sum<K>(size, f);
   }
 
   template <int K, class F>
   FASTOT_INLINE Totals<K> max(Index size, F f) {
-    Doubles lanes[K];
-    for (Doubles& top : lanes) top = splat(-kInfinity);
-    each(size, [&](Lanes at) { f(at, lanes); });
-    Totals<K> totals;
-    for (int k = 0; k < K; ++k) totals.value[k] = max_lanes(lanes[k]);
-    return totals;
+    return is_long(size) ? reduce<K, false>(size, f) : Worker::max<K>(size, f);
   }
 
   template <class F>
   void items(Index count, F f) {
     constexpr Index kRun = 256;
-    if (count <= kRun) {
-      for (Index item = 0; item < count; ++item) f(item);
-      return;
-    }
-    tasks(groups(count, kRun), [&](CpuTeam&, int, Index task) {
+    if (count <= kRun) return Worker::items(count, f);
+    tasks(groups(count, kRun), [&](Worker&, int, Index task) {
       for (Index item = task * kRun; item < smaller(count, (task + 1) * kRun); ++item) f(item);
     });
-  }
-
-  // To a padded vector. The vector `later`, of the same layout, will be wanted soon.
-  void copy(const View& from, Index size, double* to, const View& later) {
-    Index first = 0;
-    const auto whole_tiles = [&](const auto* entries) {
-      for (const char* ahead = later.data; first + kPadding <= size; first += kPadding) {
-        for (Index k = 0; k < kPadding; k += Lanes::kCount) {
-          if (k * sizeof(*entries) % 64 == 0)
-            __builtin_prefetch(ahead + (first + k) * sizeof(*entries));
-          store(to + first + k, load_as<double>(entries + first + k));
-        }
-      }
-    };
-    if (from.column_stride == 1) {
-      from.single ? whole_tiles(reinterpret_cast<const float*>(from.data))
-                  : whole_tiles(reinterpret_cast<const double*>(from.data));
-    }
-    for (Lanes at{first}; at.first < padded(size); at.first += Lanes::kCount)
-      at.set(to, at.read(from, size));
   }
 
   void sort(const std::uint64_t* keys, Index* order, Index count) {
@@ -137,45 +61,49 @@ struct CpuTeam {
   template <class F>
   void tasks(Index count, F f) {
     if (count <= (threads == 1 ? 32 : 1)) {
-      CpuTeam worker{monitor, 1, false};
-      for (Index task = 0; task < count; ++task) f(worker, 0, task);
+      for (Index task = 0; task < count; ++task) f(*this, 0, task);
       return;
     }
     const Index run = threads == 1 ? 16 : smaller<Index>(groups(count, 8 * threads), 16);
     parallel_tasks(groups(count, run), threads, monitor, [&](int slot, Index group) {
-      CpuTeam worker{monitor, 1, false};
       if (count > 16) monitor.poll();
       for (Index task = group * run; task < smaller(count, (group + 1) * run); ++task) {
-        f(worker, slot, task);
+        f(*this, slot, task);
       }
     });
   }
 
-  // The places of the `count` highest scores, highest first and ties by place, through a heap.
-  void rank(const double* scores, Index size, Index count, Index* places) const {
-    const auto worse = [&](Index p, Index q) {
-      return scores[p] < scores[q] || (scores[p] == scores[q] && p > q);
-    };
-    const auto sift = [&](Index node, Index end) {
-      for (Index child; (child = 2 * node + 1) < end; node = child) {
-        if (child + 1 < end && worse(places[child + 1], places[child])) ++child;
-        if (!worse(places[child], places[node])) break;
-        exchange(places[child], places[node]);
-      }
-    };
-    for (Index k = 0; k < count; ++k) places[k] = k;
-    for (Index node = count / 2; node-- > 0;) sift(node, count);
-    double worst = scores[places[0]];
-    for (Index j = count; j < size; ++j) {
-      if (scores[j] <= worst) continue;
-      places[0] = j;
-      sift(0, count);
-      worst = scores[places[0]];
+ private:
+  static constexpr Index kShortestStretch = 4096;
+  static constexpr int kMostStretches = 64;
+
+  unsigned steps_ = 0;
+
+  bool is_long(Index size) const { return size >= 2 * kShortestStretch && threads > 1; }
+
+  // Calls f(number, begin, length) on a thread for each stretch, and returns how many there are.
+  template <class F>
+  __attribute__((noinline)) int for_stretches(Index size, F f) {
+    const int count = smaller<Index>(smaller(threads, kMostStretches), size / kShortestStretch);
+    const Index length = padded(groups(size, count));
+    parallel_tasks(count, count, monitor,
+                   [&](int, Index k) { f(k, k * length, smaller(length, size - k * length)); });
+    return count;
+  }
+
+  template <int K, bool kAdds, class F>
+  __attribute__((noinline)) Totals<K> reduce(Index size, F f) {
+    Totals<K> parts[kMostStretches];
+    const int count = for_stretches(size, [f, &parts](int k, Index begin, Index length) {
+      const auto shifted = [&](Lanes at, Doubles* totals) { f(Lanes{begin + at.first}, totals); };
+      parts[k] = kAdds ? Worker().sum<K>(length, shifted) : Worker().max<K>(length, shifted);
+    });
+    for (int entry = K; entry < count * K; ++entry) {
+      const double part = parts[entry / K][entry % K];
+      double& total = parts[0].value[entry % K];
+      total = kAdds ? total + part : larger(total, part);
     }
-    for (Index end = count - 1; end > 0; --end) {
-      exchange(places[0], places[end]);
-      sift(0, end);
-    }
+    return parts[0];
   }
 };
 

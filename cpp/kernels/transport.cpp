@@ -1,7 +1,7 @@
 // Spreads transport work over threads: by rows for large problems, by problems for a batch.
 #include "kernels/kernels.hpp"
 #include "kernels/pairs.hpp"
-#include "solver/plan.hpp"
+#include "kernels/plan_panels.hpp"
 
 namespace fastot {
 namespace {
@@ -26,15 +26,16 @@ Layout lay_out(const Problems& problems) {
 }
 
 // Calls start(team, visit) on each thread, where visit(f) calls f(problem) -> Verdict for the
-// problems that fall to that thread. A refusal ends the batch.
+// problems that fall to that thread. A refusal ends the batch. With `counts`, they are its
+// progress.
 template <class Start>
-Summary for_problems(const Problems& problems, Monitor& monitor, Start start) {
+Summary for_problems(const Problems& problems, Monitor& monitor, bool counts, Start start) {
   const Layout layout = lay_out(problems);
   const Index count = problems.batch.count;
   Memory memory;
   auto* summaries = reinterpret_cast<Summary*>(memory.reserve(layout.outer * sizeof(Summary)));
   Index next = 0;
-  parallel_tasks(layout.outer, layout.outer, monitor, [&](int, Index thread) {
+  const auto take_problems = [&](int, Index thread) {
     CpuTeam team{monitor, layout.inner, count == 1};
     Summary summary{};
     start(team, layout, [&](auto f) {
@@ -43,21 +44,26 @@ Summary for_problems(const Problems& problems, Monitor& monitor, Start start) {
         const Index end = smaller(first + layout.run, count);
         for (Index problem = first; problem < end; ++problem) tally(summary, problem, f(problem));
         if (summary.status != Status::kOk) __atomic_store_n(&next, count, __ATOMIC_RELAXED);
-        if (count > 1) monitor.poll();
+        if (count == 1) continue;
+        monitor.advance(counts ? end - first : 0);
+        monitor.poll();
       }
     });
     summaries[thread] = summary;
-  });
+  };
+  with_threads(layout.outer * layout.inner, monitor,
+               [&] { parallel_tasks(layout.outer, layout.outer, monitor, take_problems); });
   for (int thread = 1; thread < layout.outer; ++thread) merge(summaries[0], summaries[thread]);
   return summaries[0];
 }
 
 template <class Solver, class F>
-Summary with_solvers(const SolveJob& job, Monitor& monitor, F f) {
-  return for_problems(job.problems, monitor, [&](CpuTeam& team, const Layout& layout, auto visit) {
-    Solver solver(team, job.memory_budget / layout.outer);
-    visit([&](Index problem) { return f(solver, problem); });
-  });
+Summary with_solvers(const SolveJob& job, Monitor& monitor, bool counts, F f) {
+  return for_problems(job.problems, monitor, counts,
+                      [&](CpuTeam& team, const Layout& layout, auto visit) {
+                        Solver solver(team, job.memory_budget / layout.outer);
+                        visit([&](Index problem) { return f(solver, problem); });
+                      });
 }
 
 template <class Solver>
@@ -65,20 +71,19 @@ Summary solve_with(const SolveJob& job, Monitor& monitor) {
   const Index count = job.problems.batch.count;
   if (count == 1) {
     return with_solvers<Solver>(
-        job, monitor, [&](Solver& solver, Index) { return solver.solve(job, 0, nullptr); });
+        job, monitor, true, [&](Solver& solver, Index) { return solver.solve(job, 0, nullptr); });
   }
   // Bad input anywhere in a batch is refused before any problem is solved.
   Memory memory;
   auto* surveys = reinterpret_cast<Survey*>(memory.reserve(count * sizeof(Survey)));
-  const Summary checked = with_solvers<Solver>(job, monitor, [&](Solver& solver, Index problem) {
-    surveys[problem] = solver.inspect(job, problem);
-    return Verdict{surveys[problem].status, true, 0};
-  });
+  const Summary checked =
+      with_solvers<Solver>(job, monitor, false, [&](Solver& solver, Index problem) {
+        surveys[problem] = solver.inspect(job, problem);
+        return Verdict{surveys[problem].status, true, 0};
+      });
   if (checked.status != Status::kOk) return checked;
-  return with_solvers<Solver>(job, monitor, [&](Solver& solver, Index problem) {
-    const Verdict verdict = solver.solve(job, problem, surveys + problem);
-    monitor.advance(1);
-    return verdict;
+  return with_solvers<Solver>(job, monitor, true, [&](Solver& solver, Index problem) {
+    return solver.solve(job, problem, surveys + problem);
   });
 }
 
@@ -88,12 +93,16 @@ Summary solve(const SolveJob& job, Monitor& monitor) {
 }
 
 Summary read_plan(const PlanJob& job, Monitor& monitor) {
-  return for_problems(job.problems, monitor, [&](CpuTeam& team, const Layout&, auto visit) {
+  return for_problems(job.problems, monitor, false, [&](CpuTeam& team, const Layout&, auto visit) {
     Memory memory;
-    auto reader =
-        with_scratch(memory, [&](Arena& arena) { return PlanReader<CpuTeam>(team, arena, job); });
-    const auto rows = [&](const PlanRows& plan) { read_rows(team, plan); };
-    visit([&](Index problem) { return Verdict{reader.run(problem, rows), true, 0}; });
+    visit([&](Index problem) {
+      const auto by_panels = [&](Arena& arena) { return PanelReader(team, arena, job); };
+      const auto by_rows = [&](Arena& arena) { return PlanReader<CpuTeam>(team, arena, job); };
+      if (PanelReader::suits(job) && with_scratch(memory, by_panels).run(problem))
+        return Verdict{Status::kOk, true, 0};
+      const auto rows = [&](const PlanRows& plan) { read_rows(team, plan); };
+      return Verdict{with_scratch(memory, by_rows).run(problem, rows), true, 0};
+    });
   });
 }
 

@@ -11,13 +11,17 @@ Memory::Memory() : data_(nullptr), capacity_(0) {}
 
 Memory::~Memory() { std::free(data_); }
 
+void Memory::release() {
+  std::free(data_);
+  data_ = nullptr;
+  capacity_ = 0;
+}
+
 char* Memory::reserve(Index bytes) {
   if (bytes <= capacity_) return data_;
   constexpr Index kHugePage = 2 << 20;
   const bool large = bytes >= 2 * kHugePage;
-  std::free(data_);
-  data_ = nullptr;
-  capacity_ = 0;
+  release();
   void* block = nullptr;
   if (posix_memalign(&block, large ? kHugePage : 128, bytes) != 0) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE

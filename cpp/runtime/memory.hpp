@@ -15,6 +15,7 @@ class Memory {
 
   // At least `bytes`. Growing loses the contents. Throws std::bad_alloc.
   char* reserve(Index bytes);
+  void release();
 
  private:
   char* data_;

@@ -9,6 +9,7 @@
 #include <exception>
 #include <fstream>
 #include <mutex>
+#include <vector>
 
 namespace fastot {
 namespace {
@@ -22,18 +23,115 @@ int read_cpu_quota() {
   return quota > 0 && period > 0 ? static_cast<int>(std::ceil(quota / period)) : INT_MAX;
 }
 
-// Only the calling thread can see Ctrl-C, so it keeps looking while the others finish.
-void wait_for(const std::atomic<int>& busy, Monitor& monitor) {
+// Calls `meanwhile` until `is_over`, ever more ready to let another thread have the core.
+template <class IsOver, class Meanwhile>
+void wait_until(IsOver is_over, Meanwhile meanwhile) {
+  for (int turn = 0; turn < 1000; ++turn) {
+    if (is_over()) return;
+  }
   const auto start = std::chrono::steady_clock::now();
-  while (busy > 0) {
-    monitor.poll();
-    if (std::chrono::steady_clock::now() - start > std::chrono::milliseconds(5)) {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
+  while (!is_over()) {
+    meanwhile();
+    if (std::chrono::steady_clock::now() - start > std::chrono::milliseconds(3)) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
     } else {
       std::this_thread::yield();
     }
   }
 }
+
+// The threads of one parallel region. The first leads, and offers each of the others a seat in
+// every round of tasks. It takes back a seat that is not taken in time, so it never waits for a
+// thread that is asleep or has no core.
+class Crew {
+ public:
+  Crew(int threads, Monitor& monitor) : monitor_(monitor), seats_(threads) {}
+
+  bool is_working = false;
+
+  void lead(Index count, int threads, Task run, void* context) {
+    count_ = count, run_ = run, context_ = context;
+    seated_ =
+        static_cast<int>(std::min<Index>({count, threads, static_cast<Index>(seats_.size())}));
+    next_task_ = seated_;
+    is_working = true;
+    for (int seat = 1; seat < seated_; ++seat)
+      seats_[seat].state.store(kOffered, std::memory_order_release);
+    work(0);
+    for (int seat = 1; seat < seated_; ++seat) {
+      if (take(seat)) work(seat);
+    }
+    // Only this thread can see Ctrl-C, so it keeps looking while the others finish.
+    for (int seat = 1; seat < seated_; ++seat) {
+      wait_until([&] { return seats_[seat].state == kFree; },
+                 [&] { guarded([&] { monitor_.poll(); }); });
+    }
+    is_working = false;
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  void follow(int seat) {
+    while (!is_dismissed_) {
+      wait_until([&] { return seats_[seat].state == kOffered || is_dismissed_; }, [] {});
+      if (take(seat)) work(seat);
+    }
+    ++departed_;
+  }
+
+  // OpenMP's barrier would spin on a core that a follower may need.
+  void dismiss(int followers) {
+    is_dismissed_ = true;
+    wait_until([&] { return departed_ == followers; }, [] {});
+  }
+
+ private:
+  enum State { kFree, kOffered, kTaken };
+
+  struct alignas(128) Seat {
+    std::atomic<State> state{kFree};
+  };
+
+  bool take(int seat) {
+    State offered = kOffered;
+    return seats_[seat].state.compare_exchange_strong(offered, kTaken);
+  }
+
+  // A seat begins with the task of its own number, which keeps that data in one thread's cache.
+  void work(int seat) {
+    guarded([&] {
+      for (Index task = seat; task<count_; task = count_> seated_ ? next_task_++ : count_)
+        run_(context_, seat, task);
+    });
+    seats_[seat].state.store(kFree, std::memory_order_release);
+  }
+
+  template <class F>
+  void guarded(F f) {
+    try {
+      f();
+    } catch (...) {
+      const std::lock_guard<std::mutex> guard(failure_lock_);
+      if (!failure_) failure_ = std::current_exception();
+      next_task_ = count_;
+      monitor_.cancel();
+    }
+  }
+
+  Monitor& monitor_;
+  std::vector<Seat> seats_;
+  Index count_ = 0;
+  int seated_ = 0;
+  Task run_ = nullptr;
+  void* context_ = nullptr;
+  std::exception_ptr failure_;
+  std::mutex failure_lock_;
+  alignas(128) std::atomic<Index> next_task_{0};
+  alignas(128) std::atomic<bool> is_dismissed_{false};
+  std::atomic<int> departed_{0};
+};
+
+// The crew that this thread leads, if any.
+thread_local Crew* led_crew = nullptr;
 
 }  // namespace
 
@@ -55,33 +153,32 @@ void prepare_for_forks() {
 #endif
 }
 
-void run_tasks(Index count, int threads, Monitor& monitor, void (*run)(void*, int, Index),
-               void* context) {
-  if (threads <= 1 || count <= 1) {
+void run_with_threads(int threads, Monitor& monitor, void (*run)(void*), void* context) {
+  if (threads <= 1 || led_crew) return run(context);
+  Crew crew(threads, monitor);
+  std::exception_ptr failure;
+#pragma omp parallel num_threads(threads)
+  if (const int seat = omp_get_thread_num(); seat > 0) {
+    crew.follow(seat);
+  } else {
+    led_crew = &crew;
+    try {
+      run(context);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    led_crew = nullptr;
+    crew.dismiss(omp_get_num_threads() - 1);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void run_tasks(Index count, int threads, Monitor& monitor, Task run, void* context) {
+  if (threads <= 1 || count <= 1 || (led_crew && led_crew->is_working)) {
     for (Index task = 0; task < count; ++task) run(context, 0, task);
     return;
   }
-  // Each thread begins with the task of its own number, which keeps that data in its cache.
-  std::atomic<Index> later_tasks{0};
-  std::atomic<int> busy{0};
-  std::exception_ptr failure;
-  std::mutex failure_lock;
-#pragma omp parallel num_threads(threads)
-  {
-    const int slot = omp_get_thread_num(), team = omp_get_num_threads();
-    try {
-      if (slot != 0) ++busy;
-      for (Index task = slot; task < count; task = team + later_tasks++) run(context, slot, task);
-      if (slot != 0) --busy;
-      if (slot == 0) wait_for(busy, monitor);
-    } catch (...) {
-      const std::lock_guard<std::mutex> guard(failure_lock);
-      if (!failure) failure = std::current_exception();
-      later_tasks = count;
-      monitor.cancel();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
+  with_threads(threads, monitor, [&] { led_crew->lead(count, threads, run, context); });
 }
 
 }  // namespace fastot

@@ -6,6 +6,19 @@
 namespace fastot {
 namespace {
 
+// The rows that a job reads, and their length.
+FASTOT_SHARED Index rows_of(const PlanJob& job) {
+  return job.transposed ? job.problems.m : job.problems.n;
+}
+FASTOT_SHARED Index length_of(const PlanJob& job) {
+  return job.transposed ? job.problems.n : job.problems.m;
+}
+
+// What a reader packs. The rest is read in place by whoever does its rows.
+struct Packing {
+  bool points, operand;
+};
+
 template <class Team>
 struct PlanReader {
   using V = typename Team::Value;
@@ -13,12 +26,16 @@ struct PlanReader {
 
   Team& team;
   const PlanJob& job;
+  Packing packs;
   PlanRows plan;
 
-  FASTOT_LAYOUT PlanReader(Team& team, Arena& arena, const PlanJob& job) : team(team), job(job) {
+  FASTOT_LAYOUT PlanReader(Team& team, Arena& arena, const PlanJob& job,
+                           Packing packing = {true, true})
+      : team(team),
+        job(job),
+        packs{packing.points && job.op != PlanOp::kWeightGradient, packing.operand} {
     const Problems& problems = job.problems;
-    const Index rows = padded(job.transposed ? problems.m : problems.n);
-    const Index columns = padded(job.transposed ? problems.n : problems.m);
+    const Index rows = padded(rows_of(job)), columns = padded(length_of(job));
     plan.op = job.op;
     plan.reg = problems.reg;
     plan.width = job.width;
@@ -27,10 +44,11 @@ struct PlanReader {
     plan.slope = job.slope;
     plan.a.reserve(arena, problems.n);
     plan.b.reserve(arena, problems.m);
-    plan.cost.reserve(arena, problems);
+    Arena nowhere{nullptr, 0};
+    plan.cost.reserve(packs.points ? arena : nowhere, problems);
     plan.bias = arena.take(columns);
     plan.row_totals = arena.take(rows);
-    plan.values = arena.take(columns * plan.operand_width());
+    plan.values = arena.take(packs.operand ? columns * plan.operand_width() : 0);
     plan.buffers = arena.take(team.slots() * 2 * kRows * columns);
   }
 
@@ -40,7 +58,7 @@ struct PlanReader {
     const Problems& problems = job.problems;
     PlanRows p = plan;
     if (!load_weights(team, problems, problem, p.a, p.b) ||
-        !p.cost.load(team, problems, problem, p.a, p.b)) {
+        (packs.points && !p.cost.load(team, problems, problem, p.a, p.b))) {
       return Status::kBadInput;
     }
     View g = view_of(job.g, problems.batch, problem);
@@ -55,7 +73,8 @@ struct PlanReader {
     p.indices = job.indices ? job.indices + problem * entries : nullptr;
     p.draws = view_of(job.values, problems.batch, problem);
     p.left = view_of(job.left, problems.batch, problem);
-    if (p.operand_width() > 0 && !pack(team, p.draws, p.cost.m, p.operand_width(), p.values)) {
+    if (packs.operand && p.operand_width() > 0 &&
+        !pack(team, p.draws, p.cost.m, p.operand_width(), p.values)) {
       return Status::kBadInput;
     }
     if (job.op == PlanOp::kWeightGradient) {

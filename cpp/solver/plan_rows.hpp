@@ -9,6 +9,13 @@
 namespace fastot {
 namespace {
 
+// A coordinate's part in a cost's gradient, but for a factor that the whole gradient shares.
+template <class At, class V>
+FASTOT_WORKER V slope_of(Metric metric, At at, V difference) {
+  if (metric != Metric::kCityblock) return difference;
+  return (difference > 0 ? at.all(1) : V{}) - (difference < 0 ? at.all(1) : V{});
+}
+
 struct PlanRows {
   PlanOp op;
   ExactCost cost;
@@ -29,7 +36,7 @@ struct PlanRows {
     double share[kRows], mass[kRows], peak[kRows];
   };
 
-  FASTOT_SHARED bool has_operand() const {
+  static FASTOT_SHARED bool has_operand(PlanOp op) {
     return op == PlanOp::kApply || op == PlanOp::kAverage || op == PlanOp::kRawApply;
   }
 
@@ -37,7 +44,7 @@ struct PlanRows {
   FASTOT_SHARED bool is_gradient() const {
     return op == PlanOp::kPointGradient || op == PlanOp::kWeightedGradient;
   }
-  FASTOT_SHARED Index operand_width() const { return has_operand() ? width : rank; }
+  FASTOT_SHARED Index operand_width() const { return has_operand(op) ? width : rank; }
 
   // `sum` is of the row's exponentials, relative to its largest bias - cost, which is `peak`.
   FASTOT_WORKER double row_mass(Index row, double peak, double sum) const {
@@ -47,17 +54,25 @@ struct PlanRows {
     return sum * exp(exponent + a.log_weight[row] + log(a.mass) + log(b.mass));
   }
 
-  // Writes entry k of a row's result. `mean` is the row's mean of column k of the operand; or, for
-  // a gradient, of the cost's slope, without the square's 2 and the cosine's projection.
+  // A row's result from its mean of the operand; or, for a gradient, of the cost's slope. Cosine
+  // also needs the scaled point `x` and its `factor`.
+  template <class V>
+  FASTOT_WORKER V from_mean(V mean, double mass, double mean_cost, V x, double factor) const {
+    if (is_gradient() && cost.metric == Metric::kSquaredEuclidean) mean *= 2;
+    if (is_gradient() && cost.metric == Metric::kCosine) mean = 2 * (mean - x * mean_cost) * factor;
+    return op == PlanOp::kAverage ? mean : mass > 0 ? mass * mean : V{};
+  }
+
+  // Writes entry k of a row's result.
   FASTOT_WORKER void write_mean(Index row, Index k, double mass, double mean,
                                 double mean_cost) const {
-    double result = op == PlanOp::kRowMass ? 1 : op == PlanOp::kTotalCost ? mean_cost : mean;
-    if (is_gradient() && cost.metric == Metric::kSquaredEuclidean) result *= 2;
-    if (is_gradient() && cost.metric == Metric::kCosine) {
-      const double x = cost.x[packed_offset(row, cost.d) + k * kPadding];
-      result = 2 * (mean - x * mean_cost) * cost.x_factors[row];
-    }
-    if (op != PlanOp::kAverage) result = mass > 0 ? mass * result : 0;
+    const bool projects = is_gradient() && cost.metric == Metric::kCosine;
+    const double result =
+        from_mean(op == PlanOp::kRowMass     ? 1
+                  : op == PlanOp::kTotalCost ? mean_cost
+                                             : mean,
+                  mass, mean_cost, projects ? cost.x[packed_offset(row, cost.d) + k * kPadding] : 0,
+                  projects ? cost.x_factors[row] : 0);
     op == PlanOp::kTotalCost ? write(view_of(row_totals), 0, row, result)
                              : write(out, row, k, result);
   }
@@ -71,8 +86,20 @@ struct PlanRows {
 
   template <class Worker>
   FASTOT_WORKER void run(Worker& worker, int slot, Index first) const {
-    const Group rows = exponentiate(worker, slot, first);
+    finish(worker, open(worker, slot, first, cost, first));
+  }
+
+  // The rows from `first` on, whose costs are those of `source` from `source_row` on.
+  template <class Worker>
+  FASTOT_WORKER Group open(Worker& worker, int slot, Index first, const ExactCost& source,
+                           Index source_row) const {
+    const Group rows = exponentiate(worker, slot, first, source, source_row);
     if (op >= PlanOp::kWeightedMass) weigh(worker, rows);
+    return rows;
+  }
+
+  template <class Worker>
+  FASTOT_WORKER void finish(Worker& worker, const Group& rows) const {
     switch (op) {
       case PlanOp::kSoftMinimum: return write_minima(worker, rows);
       case PlanOp::kWeightedMass:
@@ -93,7 +120,8 @@ struct PlanRows {
   }
 
   template <class Worker>
-  FASTOT_WORKER Group exponentiate(Worker& worker, int slot, Index first) const {
+  FASTOT_WORKER Group exponentiate(Worker& worker, int slot, Index first, const ExactCost& source,
+                                   Index source_row) const {
     using V = typename Worker::Value;
     using At = typename Worker::Lanes;
     const Index size = padded(cost.m);
@@ -104,7 +132,7 @@ struct PlanRows {
     rows.costs = rows.terms + kRows * size;
     auto peaks = worker.template max<kRows>(size, [&](At at, V* top) {
       V costs[kRows];
-      cost.rows<kRows>(at, first, costs);
+      source.rows<kRows>(at, source_row, costs);
       for (int r = 0; r < kRows; ++r) {
         at.set(rows.costs + r * size, costs[r]);
         top[r] = larger(top[r], at(bias) - costs[r]);
@@ -194,25 +222,28 @@ struct PlanRows {
     }
   }
 
+  // Divides the terms as a Euclidean slope needs, and returns the mean costs that cosine does.
+  template <class Worker>
+  FASTOT_WORKER Totals<kRows> prepare_gradient(Worker& worker, const Group& rows) const {
+    if (cost.metric == Metric::kEuclidean) {
+      worker.each(kRows * padded(cost.m), [&](typename Worker::Lanes at) {
+        at.set(rows.terms, at(rows.costs) > 0 ? at(rows.terms) / at(rows.costs) : at.all(0));
+      });
+    }
+    return cost.metric == Metric::kCosine ? mean_costs(worker, rows) : Totals<kRows>{};
+  }
+
   // By the envelope theorem: the plan-weighted sum of the cost's gradients. At a kink it is 0.
   template <class Worker>
   FASTOT_WORKER void write_gradient(Worker& worker, const Group& rows) const {
-    using V = typename Worker::Value;
     using At = typename Worker::Lanes;
-    const Index size = padded(cost.m);
     const Metric metric = cost.metric;
-    const auto costs = metric == Metric::kCosine ? mean_costs(worker, rows) : Totals<kRows>{};
-    if (metric == Metric::kEuclidean) {
-      worker.each(kRows * size, [&](At at) {
-        at.set(rows.terms, at(rows.costs) > 0 ? at(rows.terms) / at(rows.costs) : V{});
-      });
-    }
+    const Totals<kRows> costs = prepare_gradient(worker, rows);
     for (Index k = 0; k < cost.d; ++k) {
       const double* x = cost.x + packed_offset(rows.first, cost.d) + k * kPadding;
       const auto mean = means(worker, rows, [&](At at, int r) {
-        const V difference = x[r] - At{packed_offset(at.first, cost.d)}(cost.y + k * kPadding);
-        if (metric != Metric::kCityblock) return difference;
-        return (difference > 0 ? at.all(1) : V{}) - (difference < 0 ? at.all(1) : V{});
+        return slope_of(metric, at,
+                        x[r] - At{packed_offset(at.first, cost.d)}(cost.y + k * kPadding));
       });
       write_means(worker, rows, k, mean, costs);
     }

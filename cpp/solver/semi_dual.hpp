@@ -133,7 +133,7 @@ struct SemiDual {
     // An exponent is off by about rounding * (|softmin| + |g| + offset) / reg. Past `limit` that
     // is no small error, and even a point with almost no weight could hold the whole plan.
     const double limit = 0.1 * reg / rounding;
-    const double skipped = geometry.skips_tiles() ? 64 * skipped_share(precise) : 0;
+    const double skipped = geometry.skips_entries() ? 64 * skipped_share(precise) : 0;
     double* lost = chosen;
     const auto sums =
         team.template sum<5>(larger(rows(), columns()), [=] FASTOT_LAMBDA(At at, V* total) {

@@ -13,6 +13,23 @@ FASTOT_SHARED Problems one_problem(Metric metric, Index n, Index m, Index d, Vie
           {b, {}},    reg, kInfinity, kInfinity, false,  kInfinity, false};
 }
 
+// One problem of a batch, with its own inputs and outputs.
+FASTOT_SHARED SolveJob job_of(const SolveJob& batch, Index problem) {
+  SolveJob job = batch;
+  Problems& problems = job.problems;
+  Array* arrays[] = {&problems.x, &problems.y, &problems.a,
+                     &problems.b, &job.init,   &job.right_side};
+  for (Array* array : arrays) *array = {view_of(*array, problems.batch, problem), {}};
+  problems.batch = {0, {}, 1};
+  const auto skip = [&](auto*& output, Index length) { output += output ? problem * length : 0; };
+  skip(job.f, problems.n), skip(job.g, problems.m), skip(job.n_iter, 1), skip(job.converged, 1);
+  skip(job.partners, problems.n + problems.m), skip(job.flows, problems.n + problems.m);
+  job.value = advanced(job.value, problem);
+  job.mass = advanced(job.mass, problem);
+  job.error = advanced(job.error, problem);
+  return job;
+}
+
 struct Scalars {
   double value, mass, error;
   Index n_iter;

@@ -6,11 +6,19 @@
 namespace fastot {
 namespace {
 
+constexpr double kSeriesRange = 0.03;
+
+// exp(z) - 1, to float64's precision within kSeriesRange of 0.
+template <class V>
+FASTOT_WORKER V exp_series(V z) {
+  V series = 1 + z * (1.0 / 8);
+  for (int k = 7; k > 1; --k) series = 1 + series * z * (1.0 / k);
+  return z * series;
+}
+
 template <class At, class V>
 FASTOT_WORKER V exp_minus_one(At at, V z) {
-  V series = at.all(1);
-  for (int k = 8; k > 1; --k) series = 1 + series * z * (1.0 / k);
-  return magnitude(z) < 0.03 ? z * series : at.exp(z) - 1;
+  return magnitude(z) < kSeriesRange ? exp_series(z) : at.exp(z) - 1;
 }
 
 // The soft mean -log(sum w exp(-kappa x)) / kappa, which is the plain mean at kappa 0.
@@ -33,7 +41,8 @@ FASTOT_STAGE double soft_mean(Team& team, Index size, const double* weight,
     const V z = at(weight) > 0 ? -kappa * at(x) : V{};
     const V term = at.exp(at(log_weight) + z - peak);
     total[0] += term;
-    total[1] += z < 1 ? at(weight) * exp_minus_one(at, z) : term * scale - at(weight);
+    total[1] +=
+        magnitude(z) < kSeriesRange ? at(weight) * exp_series(z) : term * scale - at(weight);
   });
   const double log_sum = peak + log(sums[0]);
   return -(fabs(log_sum) < 0.1 ? log1p(sums[1]) : log_sum) / kappa;

@@ -17,6 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+_LABELS = "; for labels, a column of zeros and ones for each"
 
 
 class Origin(NamedTuple):
@@ -68,10 +69,23 @@ def _origin_of(value: Any) -> Origin | None:
     return HOST
 
 
+def _check_columns(name: str, columns: list[Any], earlier: dict[Any, Any]) -> None:
+    """Columns are matched by position, which cannot be meant if their names say otherwise."""
+    other, order = earlier.setdefault(frozenset(columns), (name, columns))
+    if order != columns:
+        raise ValueError(
+            f"{other} and {name} have the same columns in different orders: "
+            f"pass {name}[{other}.columns], or arrays to match them by position"
+        )
+
+
 def common_origin(**arguments: Any) -> Origin:
+    frames: dict[Any, Any] = {}
     common, owner = None, ""
     for name, value in arguments.items():
         origin = HOST if type(value) is np.ndarray else _origin_of(value)
+        if origin is HOST and type(value) is not np.ndarray and hasattr(value, "columns"):
+            _check_columns(name, list(value.columns), frames)
         if origin is None or origin is common:
             continue
         if common is not None and origin.gpu != common.gpu:
@@ -132,10 +146,13 @@ def as_floats(name: str, value: Any) -> Array:
     if dtype.kind == "O":
         for entry in value.flat:
             if not isinstance(entry, (numbers.Real, np.bool_)):
-                raise TypeError(f"{name} holds {entry!r:.60}: pass a dense array of real numbers")
+                remedy = "pass a dense array of real numbers" + _LABELS * isinstance(entry, str)
+                raise TypeError(f"{name} holds {entry!r:.60}: {remedy}")
     elif dtype.kind not in "biuf" and dtype.name != "bfloat16":
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, str(dtype))
-        raise TypeError(f"{name} holds {kind} data: convert it to real numbers")
+        raise TypeError(
+            f"{name} holds {kind} data: convert it to real numbers{_LABELS * (kind == 'text')}"
+        )
     return contiguous(value, float_type(value))
 
 
@@ -148,10 +165,9 @@ def float_type(*arrays: Any) -> np.dtype[Any]:
 def borrow(value: Any, origin: Origin) -> Array:
     """A view of a PyTorch or JAX array, of any type."""
     if origin.library == "torch":
-        value = value.detach().resolve_neg()
-        return (
-            value.numpy(force=True) if origin.gpu is None else Gpu(origin.gpu, "torch").adopt(value)
-        )
+        if origin.gpu is None:
+            return value.numpy(force=True)
+        return Gpu(origin.gpu, "torch").adopt(value.detach().resolve_neg())
     return np.asarray(value) if origin.gpu is None else Gpu(origin.gpu).adopt(value)
 
 
@@ -216,10 +232,8 @@ def export(array: Array, origin: Origin) -> Array:
     library, gpu = origin
     if isinstance(array, np.generic):
         array = np.asarray(array)
-    if gpu is None:
-        array = to_host(array)
-    elif on_host(array):
-        array = Gpu(gpu, library).upload(array)
+    if isinstance(array, np.ndarray) != (gpu is None):
+        array = to_host(array) if gpu is None else Gpu(gpu, library).upload(array)
     if library == "numpy":
         return array if array.ndim else array[()]
     if library == "cupy":

@@ -1,7 +1,8 @@
 """Memory, streams and exchange on a GPU.
 
 CuPy allocates, copies and calls cuBLAS. Its array operations would compile kernels at run time,
-so none is used: conversions and gathers go through the compiled module.
+so outside autodiff/ none is used:
+conversions and gathers go through the compiled module.
 """
 
 import contextlib

@@ -25,13 +25,14 @@ __all__ = ["coupling", "history", "matches", "mixture", "plan"]
 _SOURCE, _TARGET = "C0", "C1"
 
 
-def _single(result: Transport) -> None:
+def _single(result: Transport) -> Transport:
     if not isinstance(result, Transport):
         raise TypeError(f"result must be a Transport, not {result!r:.60}")
-    if result._problem.batch:
+    if (result := result._plain())._problem.batch:
         raise ValueError(
             f"the result is a batch {result._problem.batch}: solve one problem to plot"
         )
+    return result
 
 
 def _planar(points: Array, columns: tuple[int, int]) -> Array:
@@ -62,7 +63,7 @@ def plan(result: Transport, *, ax: Axes | None = None) -> Axes:
         >>> result = fastot.solve_sample(bins, bins, bins, 1 - bins, reg=0.01, normalize=True)
         >>> ax = fastot.plot.plan(result)
     """
-    _single(result)
+    result = _single(result)
     ax, masses = ax or plt.gca(), host_float64("plan", result.plan)
     ax.imshow(masses, cmap="Greys", aspect="auto", vmin=0)
     ax.set(xlabel="target", ylabel="source")
@@ -91,7 +92,7 @@ def matches(
         >>> x = np.random.default_rng(0).normal(size=(40, 2))
         >>> ax = fastot.plot.matches(fastot.solve_sample(x, x[:30] + 3, reg=0))
     """
-    _single(result)
+    result = _single(result)
     problem, ax = result._require_points("matches"), ax or plt.gca()
     x, y = (
         np.c_[cloud, np.full(len(cloud), level)] if problem.d == 1 else _planar(cloud, columns)

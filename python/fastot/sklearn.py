@@ -2,6 +2,7 @@
 
 import warnings
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn import mixture
@@ -17,6 +18,10 @@ from fastot.mixture.parameters import Parameters, in_full
 from fastot.mixture.start import start_around
 
 _STARTS = ("kmeans", "k-means++", "random", "random_from_data")
+# Each estimator's last mixture, and what it was built from. Predicting may not change an estimator.
+_BUILT: WeakKeyDictionary[Any, tuple[Any, list[Array], fastot.GaussianMixture]] = (
+    WeakKeyDictionary()
+)
 
 
 class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
@@ -133,6 +138,17 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
     def _mixture(self) -> fastot.GaussianMixture:
         """From the attributes as they are now, since scripts set them by hand."""
         check_is_fitted(self, "means_")
+        shapes = "covariances_" if hasattr(self, "covariances_") else "precisions_cholesky_"
+        kind, arrays = (
+            (shapes, self.covariance_type),
+            (self.weights_, self.means_, getattr(self, shapes)),
+        )
+        last = _BUILT.get(self)
+        if not (last and last[0] == kind and all(map(np.array_equal, last[1], arrays))):
+            last = _BUILT[self] = kind, [np.array(array) for array in arrays], self._build_mixture()
+        return last[2]
+
+    def _build_mixture(self) -> fastot.GaussianMixture:
         shape, weights = np.shape(self.means_), np.asarray(self.weights_)
         if hasattr(self, "covariances_"):
             covariances = self._stacked(np.asarray(self.covariances_), *shape)

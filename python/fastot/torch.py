@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 import fastot
 from fastot.errors import as_positive
-from fastot.transport.inputs import as_penalties, check_metric
+from fastot.transport.inputs import as_penalties, check_metric, check_one_penalty
 from fastot.transport.solve import Unbalanced
 
 
@@ -19,10 +20,12 @@ class SinkhornLoss(torch.nn.Module):  # type: ignore[misc]
         unbalanced: As in `solve_sample`.
         debias: With False, the loss is `solve_sample`'s value.
         reduction: "mean" or "sum" over the batch, or "none".
+        normalize: Give each side's weights mass 1.
         tol: As in `solve_sample`.
 
     Call it as ``loss(x, y, a=None, b=None)``, with points (..., n, d) and (..., m, d). `a` and `b`
-    are weights, or boolean masks that share mass 1 among the points that they keep.
+    are weights, or boolean masks that share mass 1 among the points that they keep. Zeros and
+    ones of another type are weights.
 
     Example:
         >>> import torch
@@ -35,6 +38,8 @@ class SinkhornLoss(torch.nn.Module):  # type: ignore[misc]
         4.00 [-2. -2.  0.]
     """
 
+    normalize = False  # A module that was pickled before it had this.
+
     def __init__(
         self,
         reg: float,
@@ -43,6 +48,7 @@ class SinkhornLoss(torch.nn.Module):  # type: ignore[misc]
         unbalanced: Unbalanced = None,
         debias: bool = True,
         reduction: str = "mean",
+        normalize: bool = False,
         tol: float | None = None,
     ):
         super().__init__()
@@ -50,15 +56,27 @@ class SinkhornLoss(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
         check_metric(metric)
         self.reg = as_positive("reg", reg, or_zero=True)
-        as_penalties(unbalanced, self.reg)
+        rhos = as_penalties(unbalanced, self.reg)
+        if debias:
+            check_one_penalty(*rhos)
+        if tol is not None:
+            as_positive("tol", tol, or_zero=True)
         self.metric, self.unbalanced, self.debias = metric, unbalanced, debias
-        self.reduction, self.tol = reduction, tol
+        self.reduction, self.normalize, self.tol = reduction, normalize, tol
 
     def forward(self, x: Any, y: Any, a: Any = None, b: Any = None) -> Any:
         (x, a), (y, b) = _weighted(x, a), _weighted(y, b)
         solve = fastot.divergence_sample if self.debias else fastot.solve_sample
         values = solve(
-            x, y, a, b, reg=self.reg, metric=self.metric, unbalanced=self.unbalanced, tol=self.tol
+            x,
+            y,
+            a,
+            b,
+            reg=self.reg,
+            metric=self.metric,
+            unbalanced=self.unbalanced,
+            normalize=self.normalize,
+            tol=self.tol,
         ).value
         return values if self.reduction == "none" else getattr(values, self.reduction)()
 
@@ -68,6 +86,8 @@ class SinkhornLoss(torch.nn.Module):  # type: ignore[misc]
 
 
 def _weighted(points: Any, weights: Any) -> tuple[Any, Any]:
+    if isinstance(weights, (list, tuple, np.ndarray)) and np.asarray(weights).dtype == bool:
+        weights = torch.tensor(np.array(weights), device=points.device)
     if not isinstance(weights, torch.Tensor) or weights.dtype != torch.bool:
         return points, weights
     # What a mask hides may be anything, NaN too.

@@ -1,4 +1,4 @@
-"""Distances between Gaussians, and between mixtures, for arrays that are being tracked."""
+"""Distances between Gaussians, for arrays that are being tracked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastot.arrays import Array, export, float_type, to_host
-from fastot.autodiff.dispatch import Adapter, adapter
+from fastot.autodiff.dispatch import Adapter
 from fastot.autodiff.operation import Arrays, Operation, Spec, home_of
-from fastot.autodiff.results import TrackedTransport, aligned, solve_tracked
+from fastot.autodiff.results import aligned
 from fastot.backends import choose_backend
 from fastot.mixture import gaussians
-from fastot.mixture.model import GaussianMixture, checked_shapes
-from fastot.mixture.transport import MixtureTransport, solve_gmm
-from fastot.transport.inputs import Options, broadcast_batches
+from fastot.transport.inputs import broadcast_batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,88 +75,3 @@ def w2_tracked(framework: Adapter, given: dict[str, Any], backend: str | None) -
         arrays[2 * side : 2 * side + 2] = gaussians.shaped_as_gaussians(side, mean, cov)
     operation = SquaredW2(backend)
     return framework.apply(operation, *aligned(arrays, operation.ranks))[0]
-
-
-class TrackedMixture(GaussianMixture):
-    """It holds the framework's own arrays. All but `solve_gmm` takes them as they are just then."""
-
-    def __init__(self, library: str, arrays: Sequence[Any]):
-        self._library, self._arrays = library, arrays
-
-    weights = property(lambda self: self._arrays[0])
-    means = property(lambda self: self._arrays[1])
-    covariances = property(lambda self: self._arrays[2])
-    n_components = property(lambda self: self.means.shape[-2])
-    dimension = property(lambda self: self.means.shape[-1])
-    _given = property(lambda self: self._plain()._given)
-    _parameters = property(lambda self: self._plain()._parameters)
-    _origin = property(lambda self: self._plain()._origin)
-    _factors = property(lambda self: self._plain()._factors)
-    _components = property(lambda self: self._plain()._components)
-
-    def _plain(self, cut_off: bool = False) -> GaussianMixture:
-        """Unless it is cut off, this refuses arrays that want a gradient."""
-        plain = object.__new__(GaussianMixture)
-        plain._check_and_set(
-            *(map(adapter(self._library).constant, self._arrays) if cut_off else self._arrays)
-        )
-        return plain
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (GaussianMixture,), self._plain(cut_off=True).__getstate__()
-
-
-def track_mixture(mixture: GaussianMixture, framework: Adapter, **given: Any) -> None:
-    """Makes a mixture under construction a tracked one."""
-    weights, means, covariances = framework.as_arrays(**given)
-    arrays = [framework.widest(array) for array in checked_shapes(weights, means, covariances)]
-    mixture.__class__ = TrackedMixture
-    TrackedMixture.__init__(mixture, framework.LIBRARY, arrays)  # type: ignore[arg-type]
-    if framework.is_concrete(weights, means, covariances):
-        object.__new__(GaussianMixture)._check_and_set(
-            *map(framework.constant, framework.as_arrays(**given))
-        )
-
-
-class TrackedMixtureTransport(MixtureTransport):
-    _coupling: TrackedTransport
-
-    def _export(self, name: str) -> Array:
-        return getattr(self._coupling, name)
-
-    def _plain(self) -> MixtureTransport:
-        return solve_gmm(
-            *(g._plain() if isinstance(g, TrackedMixture) else g for g in (self.gmm0, self.gmm1)),
-            reg=float(self.reg),
-            unbalanced=self._coupling._call.rhos,
-        )
-
-    def map(self, x: Any, rng: Any = None, *, backend: str | None = None) -> Array:
-        return self._plain().map(x, rng, backend=backend)
-
-    def interpolate(self, t: float) -> GaussianMixture:
-        return self._plain().interpolate(t)
-
-
-def solve_gmm_tracked(
-    gmm0: GaussianMixture, gmm1: GaussianMixture, reg: Any, unbalanced: Any, backend: str | None
-) -> MixtureTransport:
-    framework = adapter(
-        next(gmm._library for gmm in (gmm0, gmm1) if isinstance(gmm, TrackedMixture))
-    )
-    named = {
-        f"gmm{side}.{name}": getattr(gmm, name)
-        if isinstance(gmm, TrackedMixture)
-        else getattr(gmm._given, name)
-        for side, gmm in enumerate((gmm0, gmm1))
-        for name in ("weights", "means", "covariances")
-    }
-    a, means0, covariances0, b, means1, covariances1 = framework.as_arrays(**named)
-    operation = SquaredW2(backend, (covariances0.ndim == 2, covariances1.ndim == 2))
-    cost = framework.apply(
-        operation, means0[:, None], covariances0[:, None], means1[None], covariances1[None]
-    )[0]
-    options = Options(reg, unbalanced, False, "tight", None, backend, False)
-    return TrackedMixtureTransport(
-        gmm0, gmm1, solve_tracked(framework, False, "given", cost, None, a, b, None, options)
-    )

@@ -10,7 +10,6 @@ That is the solver's Newton system. They add R ∘ U + S ∘ V to the gradient i
 and -reg S V / a to those in b and a. No step of the solve is kept, and no matrix for clouds.
 """
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
@@ -85,9 +84,7 @@ class Adjoint:
         xp, gibbs, minima = self.xp, self.gibbs, self.row_minima
         if points is not None:
             placed = self.result._backend.put(points)
-            problem = dataclasses.replace(
-                gibbs.problem, n=points.shape[-2], x=placed, a=None, normalize=True
-            )
+            problem = gibbs.problem.with_sources(placed, gibbs.problem.batch)
             gibbs = Gibbs(problem, self.result._backend, points)
             minima = gibbs.row_minima(self.q)
         # A row's weights sum to 1, so only a value's difference from the mean counts.

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from fastot.arrays import as_floats, borrow, common_origin, export, is_half, to_host
-from fastot.autodiff.operation import Gradient, Operation, gradient_of
+from fastot.autodiff.operation import Gradient, Operation, gradient_of, only_kept
 from fastot.autodiff.trees import TREES
 from fastot.gpu import Gpu
 
@@ -89,8 +89,8 @@ def apply(operation: Operation, *arrays: Any) -> Sequence[Any]:
         ]
         if not any(needed) or all(cotangent is None for cotangent in given):
             return (None,) * len(inputs)
-        gradient = gradient_of(operation, inputs, outputs, needed)
-        found = iter(apply(gradient, *inputs, *outputs, *given))
+        gradient = gradient_of(operation, inputs, [output.ndim for output in outputs], needed)
+        found = iter(apply(gradient, *inputs, *only_kept(operation, outputs), *given))
         return tuple(next(found) if wanted else None for wanted in needed)
 
     call.defvjp(forward, backward, symbolic_zeros=True)

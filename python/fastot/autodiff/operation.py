@@ -14,6 +14,9 @@ from fastot.arrays import FLOAT64, HOST, Array, Origin, Shape, on_host
 Arrays = Sequence[Array]  # NumPy's or CuPy's. None stands for one that is absent, or zero.
 
 
+_FIRST_ONLY = "fastot has first derivatives only, and was asked for a second"
+
+
 class Spec(NamedTuple):
     shape: Shape
     dtype: Any
@@ -40,6 +43,7 @@ class Operation(abc.ABC):
     def forward(self, inputs: Arrays) -> Arrays: ...
 
     constants: tuple[int, ...] = ()  # Outputs of floats that are not functions to differentiate.
+    kept: tuple[int, ...] = ()  # The outputs that `backward` reads. It gets None for the others.
 
     @abc.abstractmethod
     def backward(
@@ -79,26 +83,40 @@ class Gradient(Operation):
     def forward(self, inputs: Arrays) -> Arrays:
         first, count = len(self.needed), len(self.output_ranks)
         parts = inputs[:first], inputs[first : first + count], inputs[first + count :]
-        found = zip(self.of.backward(*parts, self.needed), inputs, self.needed, strict=False)
+        given, xp = [c for c in parts[2] if c is not None], namespace(inputs[0])
+        if not all(cotangent.size for cotangent in given):
+            gradients: Arrays = [None] * first
+        elif all(xp.isfinite(cotangent).all() for cotangent in given):
+            gradients = self.of.backward(*parts, self.needed)
+        else:
+            # As a loss scaler expects, an overflow goes on and is no error.
+            gradients = [a if a is None else xp.full(a.shape, np.nan) for a in parts[0]]
+        found = zip(gradients, inputs, self.needed, strict=False)
         return [_summed_to(gradient, like) for gradient, like, wanted in found if wanted]
 
     def backward(
         self, inputs: Arrays, outputs: Arrays, cotangents: Arrays, needed: Sequence[bool]
     ) -> Arrays:
-        self.check_differentiable(needed)
-        return []
+        raise NotImplementedError(_FIRST_ONLY)
 
     def check_differentiable(self, needed: Sequence[bool]) -> None:
-        raise NotImplementedError("fastot has first derivatives only, and was asked for a second")
+        raise NotImplementedError(_FIRST_ONLY)
 
 
 def gradient_of(
-    operation: Operation, inputs: Sequence[Any], outputs: Sequence[Any], needed: tuple[bool, ...]
+    operation: Operation,
+    inputs: Sequence[Any],
+    output_ndims: Sequence[int],
+    needed: tuple[bool, ...],
 ) -> Gradient:
     operation.check_differentiable(needed)
     pairs = zip(inputs, operation.ranks, strict=True)
     batch_rank = max(array.ndim - rank for array, rank in pairs if array is not None)
-    return Gradient(operation, needed, tuple(output.ndim - batch_rank for output in outputs))
+    return Gradient(operation, needed, tuple(ndim - batch_rank for ndim in output_ndims))
+
+
+def only_kept(operation: Operation, outputs: Sequence[Any]) -> list[Any]:
+    return [output if k in operation.kept else None for k, output in enumerate(outputs)]
 
 
 def _summed_to(gradient: Array, like: Array) -> Array:
@@ -124,5 +142,5 @@ def hidden(array: Array) -> Array:
     return namespace(array).ascontiguousarray(array).view(np.int32)
 
 
-def revealed(array: Array, dtype: Any = FLOAT64) -> Array:
-    return array.view(dtype)
+def revealed(array: Array) -> Array:
+    return array.view(FLOAT64)

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from fastot.arrays import Array, Origin, borrow, common_origin, export, is_half, to_host
+from fastot.autodiff.call import STATE, Call, batch_of, outputs_of
 from fastot.autodiff.dispatch import Adapter, adapter
-from fastot.autodiff.transport import SUMMARY, Call, Read, Solve, outputs_of, sizes_of
+from fastot.autodiff.readings import Read, total_mass
+from fastot.autodiff.transport import Solve
 from fastot.errors import as_count
 from fastot.transport import inputs
-from fastot.transport.divergence import Divergence
+from fastot.transport.divergence import SUMMARY, Divergence
+from fastot.transport.inputs import sizes_of
 from fastot.transport.result import Transport
 
 
@@ -59,18 +62,17 @@ class _Tracked:
         """The `reg` that was used; an array if it was "auto"."""
         return self._call.reg if self._call.reg is not None else self._read_tracked("reg")[0]
 
+    def _check_unchanged(self, remedy: str) -> None:
+        now = adapter(self._library).versions(self._inputs)
+        if self._versions and now not in (None, self._versions):
+            raise RuntimeError(f"an input was changed in place after the solve: {remedy} first")
+
     def _read_tracked(self, name: str, operand: Any = None, count: int = 0) -> Sequence[Any]:
-        if name in ("grad_x", "grad_y", "map") and self._inputs[1] is None:
-            raise AttributeError(
-                f"{name} needs points, and this result has a cost: use solve_sample"
-            )
-        if (
-            adapter(self._library).versions(self._inputs) not in (None, self._versions)
-            and self._versions
-        ):
-            raise RuntimeError(f"an input was changed in place after the solve: read {name} first")
+        if name in ("grad_x", "grad_y", "map"):
+            inputs.require_points(name, self._inputs[1])
+        self._check_unchanged(f"read {name}")
         read = Read(self._call, name, count)
-        arrays = aligned([*self._inputs, operand, *self._outputs[len(SUMMARY) :]], read.ranks)
+        arrays = aligned([*self._inputs, operand, self._outputs[STATE]], read.ranks)
         return adapter(self._library).apply(read, *arrays)
 
     def __repr__(self) -> str:
@@ -78,19 +80,24 @@ class _Tracked:
         kind = "Divergence" if self._call.debias else "Transport"
         return f"{kind}(value={self.value}, size={n}x{m})"
 
-    def _plain(self) -> Any:
-        """The same result, cut off from the framework's graph."""
+    def _rebuilt(self) -> tuple[Any, dict[str, Array], Origin]:
+        """The plain result without its summary, which comes next."""
         framework = adapter(self._library)
         origin = common_origin(x=framework.constant(self._inputs[0]))
         given = [a if a is None else borrow(framework.constant(a), origin) for a in self._inputs]
         found = [borrow(framework.constant(a), origin) for a in self._outputs]
-        summary = dict(zip(SUMMARY, found, strict=False))
-        result = self._call.rebuild(given, found[len(SUMMARY) :], found[0].shape)
+        result = self._call.rebuild(given, found[STATE], found[0].shape)
+        return result, dict(zip(SUMMARY, found, strict=False)), origin
+
+    def _potentials(self) -> Any:
+        return self._rebuilt()[0]._potentials()
+
+    def _plain(self) -> Any:
+        """The same result, cut off from the framework's graph."""
+        self._check_unchanged("store or draw the result")
+        result, summary, origin = self._rebuilt()
         if isinstance(result, Transport):
-            result._solution = result._solution._replace(
-                mass=Read(self._call, "mass").forward([*given, None, *found[len(SUMMARY) :]])[0],
-                **summary,
-            )
+            result._solution = result._solution._replace(mass=total_mass(result), **summary)
         else:
             result._summary = {name: to_host(array) for name, array in summary.items()}
         result._origin = origin
@@ -157,6 +164,13 @@ def tracked(framework: Adapter, call: Call, inputs: Sequence[Any], outputs: Sequ
     )
 
 
+def _potentials_of(result: Transport) -> tuple[Any, Any]:
+    """An optimiser changes the inputs in place between steps, and a start does not read them."""
+    if isinstance(result, TrackedTransport) and result._library == "torch":
+        result = TrackedTransport("torch", result._call, result._inputs, result._outputs)
+    return result.potential_a, result.potential_b
+
+
 def solve_tracked(
     framework: Adapter,
     debias: bool,
@@ -169,14 +183,18 @@ def solve_tracked(
     options: inputs.Options,
 ) -> Any:
     call = Call.of(metric, debias, is_half(a) or is_half(b), options)
+    f = g = None
     if init is not None:
-        init = init.potential_b if isinstance(init, Transport) else inputs.as_potentials(init)[1]
+        f, g = _potentials_of(init) if isinstance(init, Transport) else inputs.as_potentials(init)
     named = {"cost": x, "y": None} if metric == "given" else {"x": x, "y": y}
-    x, y, a, b, init = framework.as_arrays(**named, a=a, b=b, init=init)
+    x, y, a, b, f, g = framework.as_arrays(**named, a=a, b=b, **{"init[0]": f, "init[1]": g})
     if metric != "given":
         x, y = inputs.shaped_as_cloud("x", x), inputs.shaped_as_cloud("y", y)
-    inputs.check_shapes(x, y, a, b, init)
-    arrays = aligned([x, y, a, b, None if init is None else framework.constant(init)], Solve.ranks)
+    inputs.check_shapes(x, y, a, b)
+    if init is not None:
+        batch = batch_of([x, y, a, b], Solve.ranks)
+        inputs.check_start([tuple(f.shape), tuple(g.shape)], sizes_of(x, y), batch)
+    arrays = aligned([x, y, a, b, None if init is None else framework.constant(g)], Solve.ranks)
     return tracked(framework, call, arrays[:4], framework.apply(Solve(call), *arrays))
 
 

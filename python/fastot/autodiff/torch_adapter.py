@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastot.arrays import Origin, as_floats, borrow, export, is_tracked, to_host
-from fastot.autodiff.operation import Operation, gradient_of
+from fastot.autodiff.operation import Operation, gradient_of, only_kept
 from fastot.gpu import Gpu
 
 LIBRARY = "torch"
@@ -69,6 +69,8 @@ def apply(operation: Operation, *arrays: Any) -> Sequence[Any]:
 
 
 def _apply(operation: Operation, arrays: Sequence[Any]) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        return _Transformable.apply(operation, *arrays)
     if any(is_tracked(array) for array in arrays if array is not None):
         return _Function.apply(operation, *arrays)
     return _run(operation, arrays)
@@ -81,30 +83,42 @@ def _run(operation: Operation, arrays: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(export(a, origin) for a in outputs)
 
 
+def _remember(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    ctx.operation, ctx.output_ndims = arguments[0], [output.ndim for output in outputs]
+    ctx.save_for_backward(*arguments[1:], *only_kept(ctx.operation, outputs))
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(outputs[k] for k in ctx.operation.constants))
+
+
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
-        return _run(arguments[0], arguments[1:])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.operation = inputs[0]
-        ctx.save_for_backward(*inputs[1:], *output)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(output[k] for k in ctx.operation.constants))
+        outputs = _run(arguments[1], arguments[2:])
+        _remember(arguments[0], arguments[1:], outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (1 + len(needed))
-        gradient = gradient_of(ctx.operation, saved[: len(needed)], saved[len(needed) :], needed)
+        gradient = gradient_of(ctx.operation, saved[: len(needed)], ctx.output_ndims, needed)
         found = iter(_apply(gradient, (*saved, *cotangents)))
         return None, *(next(found) if wanted else None for wanted in needed)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError("fastot has no forward-mode derivatives: use backward or jacrev")
+
+
+class _Transformable(_Function):
+    """The form that torch.func needs, whose every call PyTorch inspects at some length."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, ...]:
+        return _run(arguments[0], arguments[1:])
+
+    setup_context = staticmethod(_remember)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], operation: Operation, *arrays: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from fastot.arrays import Origin, export
 from fastot.autodiff.dispatch import adapter
-from fastot.autodiff.gaussians import TrackedMixture, TrackedMixtureTransport
-from fastot.autodiff.pairwise import TrackedDistances
+from fastot.autodiff.distances import TrackedDistances
+from fastot.autodiff.mixtures import TrackedMixture, TrackedMixtureTransport
 from fastot.autodiff.results import TrackedDivergence, TrackedTransport, as_tracked, tracked
 from fastot.backends.pairs import PairResults
 from fastot.mixture.model import GaussianMixture

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,19 @@ class Problem:
     @property
     def balanced(self) -> bool:
         return self.rho_a == self.rho_b == math.inf
+
+    def with_sources(self, points: Array, batch: Shape) -> "Problem":
+        """For mapping other points."""
+        return replace(self, batch=batch, n=points.shape[-2], x=points, a=None, normalize=True)
+
+    def describe(self, kind: str, value: Array, converged: Array, mass: Array = None) -> str:
+        """A result's repr, from its arrays on the host."""
+        if self.batch:
+            state = f"batch={self.batch}, converged={converged.sum()}/{converged.size}"
+        else:
+            shown = "" if mass is None or self.balanced else f"mass={mass:.4g}, "
+            state = f"value={value:.6g}, {shown}converged={converged}"
+        return f"{kind}({state}, size={self.n}x{self.m}, reg={self.reg:.4g})"
 
     def index(self, number: int) -> Shape:
         """A problem's place in the batch."""
@@ -163,6 +176,13 @@ class PointOutputs(NamedTuple):
     responsibilities: Array | None = None
     log_prob: Array | None = None
     labels: Array | None = None
+
+
+def align_by_svd(product: Array, rotate: bool) -> tuple[Array, Array]:
+    if not rotate:
+        return np.linalg.svd(product, compute_uv=False).sum(-1), None
+    u, s, vt = np.linalg.svd(product)
+    return s.sum(-1), (u @ vt).mT
 
 
 class Backend(abc.ABC):
@@ -269,11 +289,7 @@ class Backend(abc.ABC):
 
     def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array]:
         """With first' second = U S V' for stacks of host matrices: tr S, and V U' on request."""
-        product = first.mT @ second
-        if not rotate:
-            return np.linalg.svd(product, compute_uv=False).sum(-1), None
-        u, s, vt = np.linalg.svd(product)
-        return s.sum(-1), (u @ vt).mT
+        return align_by_svd(first.mT @ second, rotate)
 
     def new_solution(self, problem: Problem, dtype: Any) -> Solution:
         batch, empty = problem.batch, self.empty

@@ -49,7 +49,7 @@ class NativeBackend(Backend):
     def solve_newton(
         self, problem: Problem, tol: float, g: Array, right_side: Array, out: Solution
     ) -> Summary:
-        return self._solve(problem, Stopping(tol, tol, 2**61), g, right_side, out, None)
+        return self._solve(problem, Stopping(tol, tol, max_iter=1), g, right_side, out, None)
 
     def _solve(
         self,

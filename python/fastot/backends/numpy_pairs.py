@@ -88,7 +88,8 @@ def solve_pairs(
         solution = backend.new_solution(problem, np.float64)
         if status := backend.solve(problem, stopping, None, solution, None).status:
             return Summary(status, place)
-        f, g, value, _, error, n_iter, converged = solution[:7]
+        f, g, value, error = solution.f, solution.g, solution.value, solution.marginal_error
+        n_iter, converged = solution.n_iter, solution.converged
         linear = value.copy()
         if pairs.reg > 0:
             request = PlanRequest(PlanOp.TOTAL_COST, False, f, g, None, 1, linear, None)

@@ -16,6 +16,10 @@ class PairResults(NamedTuple):
     n_iter: Array
     converged: Array
 
+    @staticmethod
+    def types(dtype: Any) -> tuple[Any, ...]:
+        return dtype, dtype, dtype, np.int32, bool
+
 
 class CloudTable(NamedTuple):
     table: Array

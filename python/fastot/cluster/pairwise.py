@@ -16,10 +16,10 @@ from dask.highlevelgraph import HighLevelGraph
 
 from fastot.arrays import as_floats, float_type, is_lazy, to_host
 from fastot.backends.pairs import Pairing, PairResults
-from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, renumbering
+from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, one_thread, renumbering
 from fastot.transport import inputs
 from fastot.transport.auto_reg import sampled_problems
-from fastot.transport.pair_job import PairJob
+from fastot.transport.pair_job import PairJob, check_paired
 
 _MOST_ROWS = 2048  # A block of the result then takes at most 120 MB.
 
@@ -48,12 +48,12 @@ class _Plan:
             return job.pairs.reg
 
     def self_terms(self, stem: str, numbers: range, rows: Any, weights: Any) -> Any:
-        with self._naming(numbers, numbers, stem):
+        with one_thread(), self._naming(numbers, numbers, stem):
             return self.build(rows, None, weights, None, False, self.options).self_terms()
 
     def solve(self, numbers: tuple[range, range], *arrays: Any) -> list[Any]:
         x, a, own_x, y, b, own_y = arrays
-        with self._naming(*numbers):
+        with one_thread(), self._naming(*numbers):
             job = self.build(x, y, a, b, self.paired, self.options)
             job.pairs.targets.own, job.pairs.sources.own = own_y, own_x
             found = job.solve(self.debias)
@@ -81,8 +81,8 @@ def _sample(side: list[Any], numbers: Any) -> list[Any]:
 def _lazy(plan: _Plan, first: list[Any], second: list[Any], dtype: Any, mirrors: bool) -> Any:
     """Each side is its rows and their weights."""
     counts = len(first[0]), len(second[0])
-    if plan.paired and (plan.same or counts[0] != counts[1]):
-        raise ValueError("paired=True needs targets, one for each source")
+    if plan.paired:
+        check_paired(plan.same, *counts)
     first = _by_rows(first)
     second = first if plan.same else _by_rows(second, plan.paired and first[0].chunks[0])
     if math.isnan(reg := inputs.as_reg(plan.options.reg)):
@@ -126,7 +126,7 @@ def _lazy(plan: _Plan, first: list[Any], second: list[Any], dtype: Any, mirrors:
         graph = HighLevelGraph({**solves.layers, own: picks}, {**solves.dependencies, own: {name}})
         return da.Array(graph, own, chunks, meta=meta_like(given, len(chunks), kind))
 
-    arrays = itertools.starmap(field, enumerate((dtype, dtype, dtype, np.int32, bool)))
+    arrays = itertools.starmap(field, enumerate(PairResults.types(dtype)))
     return LazyResult("Distances", reg, dict(zip(PairResults._fields, arrays, strict=True)))
 
 

@@ -10,11 +10,11 @@ import dask
 import dask.array as da
 import numpy as np
 
-from fastot.arrays import FLOAT64, Array, float_type
+from fastot.arrays import Array, float_type
 from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, one_thread, renumbering
 from fastot.transport import inputs
-from fastot.transport.auto_reg import auto_reg, sampled_problems
-from fastot.transport.result import READING_AXES
+from fastot.transport.auto_reg import SHARE, auto_reg, sampled_problems
+from fastot.transport.result import READING_AXES, READING_TYPES
 
 _SUMMARY = ["value", "marginal_error", "n_iter", "converged", "grad_a", "grad_b"]
 _OF_A_PLAN = [
@@ -26,7 +26,6 @@ _OF_A_PLAN = [
     "marginal_b",
     "plan",
 ]
-_TYPES = {"n_iter": np.int64, "converged": bool, "potential_a": FLOAT64, "potential_b": FLOAT64}
 
 
 def _naming(locate: Callable[[list[int]], list[int]]) -> Any:
@@ -39,7 +38,10 @@ def _naming(locate: Callable[[list[int]], list[int]]) -> Any:
 
 def _solve_block(solve: Callable[..., Any], *arrays: Array) -> Any:
     """After x (or the cost), y, a and b come the block's numbers along each axis of the batch."""
-    with _naming(lambda index: [axis[k] for axis, k in zip(arrays[4:], index, strict=True)]):
+    with (
+        one_thread(),
+        _naming(lambda index: [axis[k] for axis, k in zip(arrays[4:], index, strict=True)]),
+    ):
         return solve(*arrays[:4])
 
 
@@ -71,7 +73,7 @@ def solve_lazy(
     x, y, a, b = map(as_lazy, names, given)
     if y is not None:
         x, y = inputs.shaped_as_cloud("x", x), inputs.shaped_as_cloud("y", y)
-    inputs.check_shapes(x, y, a, b, None)
+    inputs.check_shapes(x, y, a, b)
     cores = dict(zip(names, ("nm" if y is None else "nd", "md", "n", "m"), strict=True))
     arrays = {
         name: array.rechunk({-1 - k: -1 for k in range(len(cores[name]))})
@@ -82,7 +84,7 @@ def solve_lazy(
     batch, reg = inputs.broadcast_batches(**leading), inputs.as_reg(options.reg)
     inputs.as_penalties(options.unbalanced, reg)
     if math.isnan(reg):
-        reg = _auto_reg(metric, [*map(arrays.get, names)], batch, options) if all(batch) else 0.05
+        reg = _auto_reg(metric, [*map(arrays.get, names)], batch, options) if all(batch) else SHARE
 
     axes = tuple(f"batch{axis}" for axis in range(len(batch)))
     operands: list[Any] = []
@@ -101,12 +103,12 @@ def solve_lazy(
         token="solve",
     )
 
-    sizes = {"n": x.shape[-2], "m": x.shape[-1] if y is None else y.shape[-2], "d": x.shape[-1]}
+    sizes = dict(zip("nmd", (*inputs.sizes_of(x, y), x.shape[-1]), strict=True))
 
     def field(name: str) -> Any:
         tail, dtype = (
             READING_AXES.get(name, ""),
-            _TYPES.get(name, float_type(x, y)),
+            READING_TYPES.get(name, float_type(x, y)),
         )
         meta = meta_like([*arrays.values()], len(axes) + len(tail), dtype)
         new_axes = {axis: sizes[axis] for axis in tail}

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from fastot.arrays import as_floats, is_lazy, is_sparse
+from fastot.arrays import as_floats, is_half, is_lazy, is_sparse
 
 
 @functools.cache
@@ -28,8 +29,7 @@ def one_thread() -> contextlib.AbstractContextManager[Any]:
 def renumbering(pattern: str, replace: Any) -> Iterator[None]:
     """A refusal names a place in the block, and the user needs it in the whole array."""
     try:
-        with one_thread():
-            yield
+        yield
     except ValueError as error:
         raise ValueError(re.sub(pattern, replace, str(error))) from None
 
@@ -38,7 +38,9 @@ def as_lazy(name: str, value: Any) -> Any:
     if value is None:
         return None
     if not is_lazy(value):
-        value = value.tocsr() if is_sparse(value) else as_floats(name, value)
+        # Half precision stays so, as its masses are judged more loosely.
+        is_ready = isinstance(value, np.ndarray) and is_half(value)
+        value = value.tocsr() if is_sparse(value) else value if is_ready else as_floats(name, value)
         return da.from_array(value, chunks=-1, asarray=False)
     if math.isnan(value.size):
         raise ValueError(f"{name} has chunks of unknown size: call its compute_chunk_sizes()")

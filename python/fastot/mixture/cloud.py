@@ -71,7 +71,7 @@ class Cloud:
             )
         self.length, self.d = map(int, self.x.array.shape)
         self.mass = self.count = float(self.length)
-        self.size = self.length
+        self.size, self._are_whole = self.length, True
         self.left_out = np.empty(0, np.int64)
         self.weights = None if weights is None else self._rows(weight_name, weights, backend)
         if self.weights is not None:
@@ -94,7 +94,8 @@ class Cloud:
             raise ValueError(
                 f"{weights.name} has mass {self.mass:g}, outside 1e-100 to 1e100: rescale it"
             )
-        self.count = self.mass if all(are_whole) else float(self.size)
+        self._are_whole = all(are_whole)
+        self.count = self.mass if self._are_whole else float(self.size)
 
     def total(self, visit: Visit) -> Any:
         arrays = [self.x] if self.weights is None else [self.x, self.weights]
@@ -104,7 +105,7 @@ class Cloud:
         return np.ones(len(rows)) if self.weights is None else self.weights.take(rows).astype(float)
 
     def count_of(self, weights: Array) -> float:
-        return float(weights.sum() if self.count == self.mass else np.count_nonzero(weights))
+        return float(weights.sum() if self._are_whole else np.count_nonzero(weights))
 
     def without(self, rows: Array) -> "Cloud":
         rest, weights = copy.copy(self), self.weights_at(rows)

@@ -99,7 +99,7 @@ def fit_gmm(
             robust spread.
         covariance_ridge: A variance, in the data's units, that each step adds to every diagonal.
         keep_outliers: Let one or two far points have a component to themselves, where by default
-            they are left out. Set it when comparing likelihoods, as BIC does.
+            a fit from a number leaves them out. Set it to compare likelihoods, as BIC does.
         backend: "cpu", "cuda" or "numpy"; by default the work runs where the data is.
         progress: Show a tqdm bar.
 

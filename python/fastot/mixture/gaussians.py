@@ -47,15 +47,17 @@ def _regular_factors(covariances: Array) -> Array | None:
         factors = np.linalg.cholesky(covariances)
     except np.linalg.LinAlgError:
         return None
-    pivots, variances = (np.diagonal(m, axis1=-2, axis2=-1) for m in (factors, covariances))
-    return factors if (pivots**2 > 2e-14 * variances).all() else None
+    pivots, variances = factors.diagonal(0, -2, -1), covariances.diagonal(0, -2, -1)
+    return factors if (pivots * pivots > 2e-14 * variances).all() else None
 
 
 def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array, bool]:
     """Check covariances (..., d, d). Return square roots, and whether all are Cholesky factors."""
+    covariances = given.astype(FLOAT64, copy=False)
+    if (given == given.mT).all() and (factors := _regular_factors(covariances)) is not None:
+        return factors, True
     check_finite(name, given)
     tolerance = 1e-2 if half else 1e-4 if given.dtype == FLOAT32 else 1e-6
-    covariances = given.astype(FLOAT64)
     variances = np.diagonal(covariances, axis1=-2, axis2=-1)
     # Each column is judged in its own units. One with no variance has only the others' rounding.
     share = np.where(variances > 0, 1e-24, 100 * float(np.finfo(given.dtype).eps) / tolerance)
@@ -82,6 +84,8 @@ def covariance_roots(name: str, given: Array, half: bool = False) -> tuple[Array
 
 
 def require_regular(name: str, covariances: Array, need: str) -> None:
+    if _regular_factors(covariances.astype(FLOAT64)) is not None:
+        return
     for index in np.ndindex(covariances.shape[:-2]):
         if _regular_factors(covariances[index].astype(FLOAT64)) is None:
             raise ValueError(
@@ -125,18 +129,27 @@ def w2_squared(first: Gaussians, second: Gaussians, backend: Backend) -> Array:
     return np.einsum("...i,...i->...", shift, shift) + shapes
 
 
+def _above_diagonal(d: int) -> Array:
+    return np.less.outer(np.arange(d), np.arange(d))
+
+
 def affine_maps(first: Gaussians, second: Gaussians, backend: Backend) -> tuple[Array, Array]:
     """The optimal maps x -> A x + t, where A = L1 V U' L0⁻¹."""
-    # Triangular roots with the widest columns first keep the digits of the narrow ones. Of the
-    # symmetric result, the lower triangle has them.
     d = first.roots.shape[-1]
-    order = np.argsort(-np.log((first.roots**2).sum(-1)).reshape(-1, d).sum(0), kind="stable")
-    uppers: list[Array] = [np.linalg.qr(s.roots[..., order, :].mT, "r") for s in (first, second)]
-    source, target = (upper.mT for upper in uppers)
-    _, rotations = backend.align(source, target, True)
-    lower = np.tril(target @ rotations @ invert_lower(source))
-    back = np.argsort(order)
-    linear = (lower + np.tril(lower, -1).mT)[..., back[:, None], back]
+    widths = np.einsum("...ij,...ij->...i", first.roots, first.roots).reshape(-1, d)
+    order = None
+    source, target = first.roots, second.roots
+    if (widths.max(1) > 100 * widths.min(1)).any() or (source * _above_diagonal(d)).any():
+        # Triangular roots with the widest columns first keep the digits of the narrow ones. Of the
+        # symmetric result, the lower triangle has them.
+        order = np.argsort(-np.log(widths).sum(0), kind="stable")
+        uppers: list[Array] = [np.linalg.qr(r[..., order, :].mT, "r") for r in (source, target)]
+        source, target = (upper.mT for upper in uppers)
+    linear = target @ backend.align(source, target, True)[1] @ invert_lower(source)
+    linear = np.where(_above_diagonal(d), linear.mT, linear)
+    if order is not None:
+        back = np.argsort(order)
+        linear = linear[..., back[:, None], back]
     return linear, second.means - (linear @ first.means[..., None])[..., 0]
 
 
@@ -152,19 +165,22 @@ def shaped_as_gaussians(side: int, means: Any, covariances: Any) -> tuple[Any, A
     return means, covariances
 
 
-def as_gaussians(side: int, mean: Any, cov: Any) -> tuple[Gaussians, Array, np.dtype[Any]]:
+def as_gaussians(side: int, mean: Any, cov: Any, need: str = "") -> tuple[Gaussians, np.dtype[Any]]:
+    """With a `need`, the covariances must be regular."""
     given = (to_host(as_floats(f"{name}{side}", v)) for name, v in (("mean", mean), ("cov", cov)))
     means, covariances = shaped_as_gaussians(side, *given)
     check_finite(f"mean{side}", means)
-    roots, _ = covariance_roots(f"cov{side}", covariances, is_half(cov))
-    return Gaussians(means.astype(FLOAT64), roots), covariances, np.result_type(means, covariances)
+    roots, is_regular = covariance_roots(f"cov{side}", covariances, is_half(cov))
+    if need and not is_regular:
+        require_regular(f"cov{side}", covariances, need)
+    return Gaussians(means.astype(FLOAT64), roots), np.result_type(means, covariances)
 
 
 def _as_pairs(
     mean0: Any, cov0: Any, mean1: Any, cov1: Any, *, for_map: bool
 ) -> tuple[Gaussians, Gaussians, Any]:
-    first, covariances, dtype0 = as_gaussians(0, mean0, cov0)
-    second, _, dtype1 = as_gaussians(1, mean1, cov1)
+    first, dtype0 = as_gaussians(0, mean0, cov0, "a map" if for_map else "")
+    second, dtype1 = as_gaussians(1, mean1, cov1)
     d = first.means.shape[-1]
     if d != second.means.shape[-1]:
         raise ValueError(
@@ -178,8 +194,6 @@ def _as_pairs(
     )
     shape = (*batch, d, d) if for_map else (*batch, d)
     check_fits("the work", shape, 16, host_memory(), "pass the pairs in parts")
-    if for_map:
-        require_regular("cov0", covariances, "a map")
     return first, second, np.result_type(dtype0, dtype1)
 
 

@@ -27,6 +27,7 @@ from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regula
 from fastot.mixture.parameters import Parameters, components_of, in_full
 from fastot.mixture.rows import as_rows
 from fastot.storage import Stored
+from fastot.transport.inputs import mass_tolerance
 
 
 def checked_shapes(weights: Any, means: Any, covariances: Any) -> tuple[Any, Any, Any]:
@@ -61,15 +62,15 @@ class GaussianMixture(Stored):
 
     def __init__(self, weights: Any, means: Any, covariances: Any):
         if framework := keeper(weights, means, covariances):
-            from fastot.autodiff.gaussians import track_mixture
+            from fastot.autodiff.mixtures import track_mixture
 
-            track_mixture(self, framework, weights=weights, means=means, covariances=covariances)
+            track_mixture(self, framework, weights, means, covariances)
         else:
             self._check_and_set(weights, means, covariances)
 
     def _check_and_set(self, weights: Any, means: Any, covariances: Any) -> None:
         origin = common_origin(weights=weights, means=means, covariances=covariances)
-        tolerance, half = 1e-2 if is_half(weights) else 1e-4, is_half(covariances)
+        tolerance, half = mass_tolerance(is_half(weights)), is_half(covariances)
         weights, means = host_float64("weights", weights), host_float64("means", means)
         covariances = to_host(as_floats("covariances", covariances))
         weights, means, covariances = checked_shapes(weights, means, covariances)

@@ -254,7 +254,7 @@ def fit_gmm_pair(
             stacklevel=2,
         )
     gmm0, gmm1 = (GaussianMixture._from(parameters, origin) for parameters in run.mixtures)
-    number, rhos = fitter.penalty.reg, penalty[2:]
+    number, rhos = fitter.penalty.reg, penalty.rhos
     coupling = solve_gmm(gmm0, gmm1, reg=number, unbalanced=rhos, backend=engine.on_host().name)
     summary = objective, np.array(run.history), run.converged, len(run.history)
     return PairFit(gmm0, gmm1, coupling, *summary, number, weight, left_out)

@@ -27,7 +27,7 @@ from fastot.mixture.pair_penalty import (
 from fastot.mixture.pair_weights import best_weights
 from fastot.mixture.parameters import Parameters, Statistics, components_of, diagonals, transform
 from fastot.mixture.points import Points
-from fastot.mixture.transport import tight_tolerance
+from fastot.transport.inputs import tight_tolerance
 
 
 class _State(NamedTuple):

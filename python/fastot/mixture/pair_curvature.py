@@ -8,12 +8,8 @@ moves that coupled components can make together, and which stretch no spring.
 import numpy as np
 
 from fastot.arrays import Array
-from fastot.mixture.pair_penalty import Coupling
+from fastot.mixture.pair_penalty import Coupling, both_sums
 from fastot.mixture.parameters import diagonals
-
-
-def _sums(plan: Array) -> Array:
-    return np.concatenate([plan.sum(1), plan.sum(0)])
 
 
 class Curvature:
@@ -37,7 +33,7 @@ class Curvature:
         self._weights = np.maximum(weights, 1e-12)[:, None]
         mass, variances = np.maximum(mass[:, None], 1e-9 * self._weights), deviations**2
         flow = 2 * strength * coupling.plan
-        springs = _sums(flow)[:, None] * variances + 1e-200
+        springs = both_sums(flow)[:, None] * variances + 1e-200
         # A wider partner bends a shape more than the shape's own width says.
         wider = diagonals(self.to_axes @ factors.mT @ factor_pull @ self.to_axes.mT).clip(0)
         ends = 1 if is_locked else 2  # Of a spring, that move at once.
@@ -52,7 +48,7 @@ class Curvature:
             links[:rows, rows:] = 8 * flow * (variances[:rows, :1] + variances[rows:, 0])
             links += links.T
             # The same whitened move does stretch a spring between unlike shapes.
-            inertia = mass[:, 0] + _sums(flow * coupling.gaps)
+            inertia = mass[:, 0] + both_sums(flow * coupling.gaps)
             scale = (inertia + links.sum(1) * (1 + 1e-13)) ** -0.5
             scales = scale[:, None] * scale
             self._together = scales * np.linalg.inv(np.eye(len(mass)) - scales * links)

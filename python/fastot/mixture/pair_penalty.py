@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastot.arrays import Array
-from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem, Stopping
+from fastot.backends.interface import Backend, PlanOp, PlanRequest, Problem
 from fastot.mixture.gaussians import aligned_gaps
 from fastot.mixture.parameters import LOG_2PI, Parameters, Statistics, diagonals
-from fastot.mixture.transport import tight_tolerance
-from fastot.transport.inputs import DEFAULT_MAX_ITER
+from fastot.transport.inputs import as_stopping, tight_tolerance
 from fastot.transport.sparse_plan import read_sparse_plan
 
 DIVERGED = "the fit diverged: lower learning_rate, or rescale the points"
@@ -21,6 +20,10 @@ class Penalty(NamedTuple):
     reg: float
     rho_a: float
     rho_b: float
+
+    @property
+    def rhos(self) -> tuple[float, float]:
+        return self.rho_a, self.rho_b
 
 
 class Coupling(NamedTuple):
@@ -40,6 +43,11 @@ class PairRun(NamedTuple):
     converged: bool
 
 
+def both_sums(plan: Array) -> Array:
+    """The rows' sums, and then the columns'."""
+    return np.concatenate([plan.sum(1), plan.sum(0)])
+
+
 class TransportTerm:
     def __init__(self, sizes: tuple[int, int], penalty: Penalty, backend: Backend):
         self.sides = slice(0, sizes[0]), slice(sizes[0], sum(sizes))
@@ -47,7 +55,7 @@ class TransportTerm:
 
         self._backend = backend
         self._problem = Problem(
-            (), *sizes, "given", np.empty(sizes), None, None, None, *penalty[1:]
+            (), *sizes, "given", np.empty(sizes), None, None, None, penalty.reg, *penalty.rhos
         )
         self._solution = backend.new_solution(self._problem, np.float64)
         self._warm_start: Array | None = None
@@ -62,8 +70,7 @@ class TransportTerm:
         )
         cost = problem.x = np.einsum("kli,kli->kl", shifts, shifts) + gaps
         a, b = problem.a, problem.b = weights[left], weights[right]
-        tol = tight_tolerance(cost, problem.reg)
-        stopping = Stopping(tol, tol, DEFAULT_MAX_ITER if problem.reg else 2**61)
+        stopping = as_stopping(tight_tolerance(cost, problem.reg), None, cost.dtype, problem.reg)
         summary = self._backend.solve(problem, stopping, self._warm_start, solution, None)
         if summary.status:
             raise ValueError(DIVERGED)
@@ -86,7 +93,7 @@ class TransportTerm:
     def weight_slopes(self, coupling: Coupling, weights: Array) -> Array:
         """T's gradient in each side's weights, less its mean: by the envelope theorem."""
         slopes = []
-        for side, rho in zip(self.sides, self.penalty[2:], strict=True):
+        for side, rho in zip(self.sides, self.penalty.rhos, strict=True):
             potential = coupling.potentials[side]
             if rho < math.inf:
                 potential = -(rho + self.penalty.reg) * np.expm1(np.minimum(-potential / rho, 700))
@@ -97,7 +104,7 @@ class TransportTerm:
         """The gradient of -weight T in each component's mean and factor."""
         left, right = self.sides
         flow = 2 * self.penalty.weight * coupling.plan
-        own = np.concatenate([flow.sum(1), flow.sum(0)])[:, None]
+        own = both_sums(flow)[:, None]
         turns = flow[:, :, None, None] * coupling.rotations
         towards_means = np.concatenate([flow @ means[right], flow.T @ means[left]])
         towards_factors = np.concatenate(

@@ -13,7 +13,7 @@ to be raised by Newton's method over P >= 0. A side that is held is the limit of
 import numpy as np
 
 from fastot.arrays import Array
-from fastot.mixture.pair_penalty import Coupling, Penalty
+from fastot.mixture.pair_penalty import Coupling, Penalty, both_sums
 
 _STIFFEST = 1e7
 _LEAST = 1e-16
@@ -24,14 +24,14 @@ class _Plans:
     def __init__(self, mass: Array, cost: Array, penalty: Penalty, locked: Array | None):
         self.rows, columns = cost.shape
         self.cost, self.blur = penalty.weight * cost, penalty.weight * penalty.reg
-        rhos = np.minimum(penalty.weight * np.array(penalty[2:]), _STIFFEST)
+        rhos = np.minimum(penalty.weight * np.array(penalty.rhos), _STIFFEST)
         self.rho, self.mass, self.locked = np.repeat(rhos, (self.rows, columns)), mass, locked
         self.tie = self.rho + self.blur
         self.ties = rhos[: 2 if locked is None else 1] + self.blur
 
     def sides(self, plan: Array) -> tuple[Array, Array, Array]:
         """The marginals, the weights, and the log of the second over the first."""
-        marginals = np.concatenate([plan.sum(1), plan.sum(0)])
+        marginals = both_sums(plan)
         total = plan.sum()
         weights = (self.mass + self.tie * marginals) / (1 + self.tie * total)
         if self.locked is not None:
@@ -56,7 +56,7 @@ class _Plans:
         # One multiplier for each marginal, and one for the total.
         system = np.zeros((size + 1, size + 1))
         system[:rows, rows:size] = give
-        sums = system[:size, size] = np.concatenate([give.sum(1), give.sum(0)])
+        sums = system[:size, size] = both_sums(give)
         system += system.T
         overall = (self.ties**2 / (1 + self.ties * marginals[:rows].sum())).sum()
         system.flat[:: size + 2] = *(sums + 1 / np.maximum(held, 1e-3)), give.sum() + 1 / overall
@@ -95,4 +95,4 @@ def best_weights(
     plan = plan * (plan > _LEAST)
     if lock_gmm1 and plans.rho[-1] == _STIFFEST:
         plan *= weights[rows:] / np.maximum(plan.sum(0), 1e-300)
-    return np.where(plans.rho == _STIFFEST, np.concatenate([plan.sum(1), plan.sum(0)]), found)
+    return np.where(plans.rho == _STIFFEST, both_sums(plan), found)

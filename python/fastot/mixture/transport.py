@@ -16,15 +16,10 @@ from fastot.mixture.parameters import Parameters
 from fastot.mixture.rows import as_rows, spans
 from fastot.storage import Stored
 from fastot.transport.auto_reg import auto_reg
-from fastot.transport.inputs import make_problem
+from fastot.transport.inputs import make_problem, tight_tolerance
 from fastot.transport.metrics import paired_costs
 from fastot.transport.result import Transport
 from fastot.transport.solve import Reg, Unbalanced, solve
-
-
-def tight_tolerance(cost: Array, reg: float) -> float:
-    """1e-9, or what float64 can resolve of these costs at this reg."""
-    return min(max(1e-9, 4e-15 * float(cost.max()) / reg), 1e-4) if reg else 1e-9
 
 
 class MixtureTransport(Stored):
@@ -202,7 +197,7 @@ def solve_gmm(
             f"gmm0 has dimension {gmm0.dimension} and gmm1 has {gmm1.dimension}: they must agree"
         )
     if not type(gmm0) is type(gmm1) is GaussianMixture:
-        from fastot.autodiff.gaussians import TrackedMixture, solve_gmm_tracked
+        from fastot.autodiff.mixtures import TrackedMixture, solve_gmm_tracked
 
         if isinstance(gmm0, TrackedMixture) or isinstance(gmm1, TrackedMixture):
             return solve_gmm_tracked(gmm0, gmm1, reg, unbalanced, backend)

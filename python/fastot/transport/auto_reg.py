@@ -12,6 +12,7 @@ from fastot.sampling import draw, fixed_levels
 from fastot.transport.metrics import paired_costs
 from fastot.transport.refusals import check_problem_weights
 
+SHARE = 0.05  # Of the spread, which is 1 where there is none.
 _PAIRS = 4096
 _MOST_PROBLEMS = 32
 _MOST_COORDINATES = 1 << 18  # Gathered at a time.
@@ -71,12 +72,12 @@ def _from_sample(count: int, sample: Callable[[int, Array, Array], Array], metri
     costs = np.concatenate([[], *samples])
     costs = costs[np.isfinite(costs)]
     if not costs.size:
-        return 0.05
+        return SHARE
     low, middle, high = np.quantile(costs, [0.25, 0.5, 0.75])
     # A spread that is only the costs' rounding counts as none.
     rounding = 1e-13 * (abs(middle) + (metric == "cosine"))
     for spread in (high - low, costs.std()):
         if rounding < spread < math.inf:
-            return 0.05 * float(spread)
+            return SHARE * float(spread)
     # Equal costs have the same plan at any reg that float64 can resolve beside them.
-    return 0.05 * max(1, 1e-5 * abs(float(middle)))
+    return SHARE * max(1, 1e-5 * abs(float(middle)))

@@ -1,8 +1,8 @@
 """The Sinkhorn divergence: the transport value, less what the blur alone would cost."""
 
-import dataclasses
 import math
-from functools import cached_property, partial
+import operator
+from functools import cached_property, partial, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +28,8 @@ from fastot.transport.inputs import Options
 from fastot.transport.result import Transport
 from fastot.transport.running import merged, run, warn_of_misses
 from fastot.transport.solve import Reg, Unbalanced
+
+SUMMARY = ("value", "marginal_error", "n_iter", "converged")
 
 
 class Divergence(Stored):
@@ -117,12 +119,8 @@ class Divergence(Stored):
         return export(total, self._origin)
 
     def __repr__(self) -> str:
-        problem, converged = self._problem, self._summary["converged"]
-        if problem.batch:
-            state = f"batch={problem.batch}, converged={converged.sum()}/{converged.size}"
-        else:
-            state = f"value={self._summary['value']:.6g}, converged={converged}"
-        return f"Divergence({state}, size={problem.n}x{problem.m}, reg={problem.reg:.4g})"
+        summary = self._summary
+        return self._problem.describe("Divergence", summary["value"], summary["converged"])
 
     def _state(self) -> dict[str, Any]:
         return {"parts": self._parts, "summary": self._summary, "library": self._origin.library}
@@ -142,23 +140,27 @@ def _masses(problem: Problem) -> tuple[Any, Any]:
 
 def _summarise(parts: list[Transport], tol: float) -> dict[str, Array]:
     problem = parts[0]._problem
-    found = np.empty((4, len(parts), *problem.batch))
-    for k, part in enumerate(parts):
-        value, _, *rest = part._solution[2:7]
-        for row, array in enumerate((value, *rest)):
-            found[row, k] = to_host(array)
-    values, errors, steps, converged = found
+    solutions = [part._solution for part in parts]
+    values, errors, steps, converged = (
+        [to_host(getattr(solution, name))[()] for solution in solutions] for name in SUMMARY
+    )
     doubt = tol if problem.y is None else math.inf
     value = (
-        debiased(tuple(values), _masses(problem), problem.reg, problem.balanced, doubt)
+        debiased(
+            (values[0], values[1], values[2]),
+            _masses(problem),
+            problem.reg,
+            problem.balanced,
+            doubt,
+        )
         if len(parts) > 1
         else values[0]
     )
     return {
         "value": np.asarray(value, problem.dtype),
-        "marginal_error": np.asarray(errors.max(0), problem.dtype),
-        "n_iter": np.asarray(steps.max(0), np.int64),
-        "converged": np.asarray(converged.all(0)),
+        "marginal_error": np.asarray(reduce(np.maximum, errors), problem.dtype),
+        "n_iter": np.asarray(reduce(np.maximum, steps), np.int64),
+        "converged": np.asarray(reduce(operator.and_, converged)),
     }
 
 
@@ -259,13 +261,13 @@ def _with_itself(problem: Problem, x: Array, weights: Array | None) -> Problem:
     x, weights = unshared(x), None if weights is None else unshared(weights, 1)
     if problem.y is not None and x.dtype != problem.dtype:
         x = contiguous(x, problem.dtype)
-    batch = inputs.broadcast_batches(
-        x=x.shape[:-2], a=() if weights is None else weights.shape[:-1]
-    )
-    y, n = None if problem.y is None else x, x.shape[-2]
-    return dataclasses.replace(
-        problem, batch=batch, n=n, m=n, x=x, y=y, a=weights, b=weights, symmetric=True
-    )
+    batch = x.shape[:-2]
+    if weights is not None:
+        batch = inputs.broadcast_batches(x=batch, a=weights.shape[:-1])
+    p, n = problem, x.shape[-2]
+    options = p.reg, p.rho_a, p.rho_b, p.normalize, p.mass_tolerance, p.are_bins
+    y = None if p.y is None else x
+    return Problem(batch, n, n, p.metric, x, y, weights, weights, *options, symmetric=True)
 
 
 def three_problems(problem: Problem) -> list[Problem]:

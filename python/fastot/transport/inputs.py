@@ -24,6 +24,7 @@ from fastot.errors import as_count, as_number, as_positive
 
 MOST_BATCH_AXES = 8
 DEFAULT_MAX_ITER = 10_000
+NO_LIMIT = 2**61
 COST_REMEDY = "a cost is a number, or +inf to forbid the pair"
 
 
@@ -41,7 +42,10 @@ class Options(NamedTuple):
 
 def _check_cost(shape: Shape) -> None:
     if len(shape) < 2 or 0 in shape[-2:]:
-        raise ValueError(f"cost must have shape (..., n, m) with n, m >= 1, not {shape}")
+        raise ValueError(
+            f"cost must have shape (..., n, m) with n, m >= 1, not {shape}: "
+            "it comes first, before the weights"
+        )
 
 
 def as_cost(cost: Any, backend: Backend) -> Array:
@@ -92,6 +96,7 @@ def _check_vector(name: str, shape: Shape, size: int) -> None:
         raise ValueError(
             f"{name} has shape {shape}, but needs one entry for each of {size} points: "
             f"give it shape (..., {size})"
+            + (", or leave it out for uniform weights" if shape == (0,) else "")
         )
 
 
@@ -101,16 +106,33 @@ def as_vector(name: str, value: Any, size: int, backend: Backend) -> Array:
     return vector
 
 
-def check_shapes(x: Any, y: Any, a: Any, b: Any, init: Any) -> None:
+def sizes_of(x: Any, y: Any) -> tuple[int, int]:
+    """Without y, x is the cost."""
+    return x.shape[-2], x.shape[-1] if y is None else y.shape[-2]
+
+
+def require_points(name: str, y: Any) -> None:
+    if y is None:
+        raise AttributeError(f"{name} needs points, and this result has a cost: use solve_sample")
+
+
+def check_shapes(x: Any, y: Any, a: Any, b: Any) -> None:
     """Of any framework's arrays. Without y, x is the cost."""
     if y is None:
         _check_cost(tuple(x.shape))
     else:
         _check_dimensions(x, y)
-    n, m = x.shape[-2], x.shape[-1] if y is None else y.shape[-2]
-    for name, vector, size in (("a", a, n), ("b", b, m), ("init[1]", init, m)):
+    n, m = sizes_of(x, y)
+    for name, vector, size in (("a", a, n), ("b", b, m)):
         if vector is not None:
             _check_vector(name, tuple(vector.shape), size)
+
+
+def check_start(shapes: list[Shape], sizes: tuple[int, int], batch: Shape) -> None:
+    for name, shape, size in zip(("init[0]", "init[1]"), shapes, sizes, strict=True):
+        _check_vector(name, shape, size)
+        if broadcast_batches(problem=batch, init=shape[:-1]) != batch:
+            raise ValueError(f"{name} has shape {shape}, but the batch is only {batch}")
 
 
 def as_potentials(init: Any) -> Any:
@@ -195,9 +217,14 @@ def mass_tolerance(in_half_precision: bool) -> float:
 def as_stopping(tol: Any, max_iter: Any, dtype: np.dtype[Any], reg: float) -> Stopping:
     default = 1e-4 if dtype == FLOAT32 else 1e-6
     tol = default if tol is None else as_positive("tol", tol, or_zero=True)
-    most = DEFAULT_MAX_ITER if reg else 2**61  # The simplex ends by itself.
+    most = DEFAULT_MAX_ITER if reg else NO_LIMIT  # The simplex ends by itself.
     max_iter = most if max_iter is None else as_count("max_iter", max_iter)
     return Stopping(tol, tol or default, max_iter)
+
+
+def tight_tolerance(cost: Array, reg: float) -> float:
+    """1e-9, or what float64 can resolve of these costs at this reg."""
+    return min(max(1e-9, 4e-15 * float(cost.max()) / reg), 1e-4) if reg else 1e-9
 
 
 def make_problem(
@@ -211,7 +238,7 @@ def make_problem(
     normalize: bool,
     backend: Backend,
 ) -> Problem:
-    n, m = x.shape[-2:] if y is None else (x.shape[-2], y.shape[-2])
+    n, m = sizes_of(x, y)
     tolerance = mass_tolerance(is_half(a) or is_half(b))
     leading = {"cost": x.shape[:-2]} if y is None else {"x": x.shape[:-2], "y": y.shape[:-2]}
     if a is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from fastot.arrays import FLOAT32, Array, as_floats, is_array, is_half, is_sparse, to_host
 from fastot.backends.interface import Backend
 from fastot.backends.pairs import Measures, Pairing, Pairs
-from fastot.errors import check_finite, check_weights, refuse_entries
+from fastot.errors import check_finite, check_weights
 from fastot.transport import inputs
 
 # The kernels scan a dense row for each of its pairs, which only pays while rows are short or full.
@@ -161,32 +161,3 @@ def check_masses(pairs: Pairs, tolerance: float) -> None:
         f"{odd} and {other}, but balanced transport needs equal masses: "
         "pass normalize=True to give each mass 1, or set unbalanced"
     )
-
-
-def check_cost(cost: Array) -> None:
-    if not cost.min() > -math.inf:
-        refuse_entries("cost", cost, ~(cost > -math.inf), inputs.COST_REMEDY)
-
-
-def _rounding(cost: Array) -> tuple[float, float]:
-    """The relative rounding of a computed cost, and the size of a usual entry."""
-    sample = np.abs(cost[:: len(cost) // 32 + 1, :: len(cost) // 32 + 1])
-    return 16 * float(np.finfo(cost.dtype).eps), float(
-        np.median(np.r_[0, sample[sample < math.inf]])
-    )
-
-
-def rests_at_zero(cost: Array) -> bool:
-    return bool(max(-cost.min(), cost.diagonal().max()) <= math.prod(_rounding(cost)))
-
-
-@np.errstate(all="ignore")
-def is_symmetric(cost: Array) -> bool:
-    """Whether a square cost on the host equals its transpose but for rounding."""
-    rounding, usual = _rounding(cost)
-    for start in range(0, len(cost), 64):
-        rows, columns = cost[start : start + 64, start:], cost[start:, start : start + 64].T
-        size = np.minimum(np.abs(rows), np.abs(columns)) + usual
-        if (np.abs(rows - columns) > rounding * size).any():
-            return False
-    return True

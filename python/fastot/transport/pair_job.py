@@ -11,7 +11,7 @@ from fastot.backends.interface import Backend, Status, Stopping, Summary
 from fastot.backends.pairs import Measures, Pairing, PairResults, Pairs
 from fastot.memory import check_fits
 from fastot.progress import Progress, after, progress_bar
-from fastot.transport import inputs, measures
+from fastot.transport import inputs, measures, shared_cost
 from fastot.transport.auto_reg import auto_reg_of_pairs
 from fastot.transport.distances import Distances
 from fastot.transport.running import check_exact_fits, merged, warn_of_misses
@@ -102,15 +102,15 @@ class PairJob(NamedTuple):
                 f"debias needs a square cost, between one set of bins; not {cost.shape}"
             )
         if cost is not None:
-            measures.check_cost(cost)
+            shared_cost.check_cost(cost)
         for side in self._sides:
             measures.check(side, pairs.metric, pairs.d, self.backend)
         measures.check_masses(pairs, self.mass_tolerance)
         mirrors = pairs.same and pairs.pairing == Pairing.ALL and pairs.rho_a == pairs.rho_b
-        if mirrors and (cost is None or measures.is_symmetric(cost)):
+        if mirrors and (cost is None or shared_cost.is_symmetric(cost)):
             pairs.pairing = Pairing.TRIANGLE
         if pairs.reg == 0:
-            pairs.rests_at_zero = cost is None or measures.rests_at_zero(cost)
+            pairs.rests_at_zero = cost is None or shared_cost.rests_at_zero(cost)
             check_exact_fits(pairs.sources.largest, pairs.targets.largest, self.backend)
         if math.isnan(pairs.reg):
             pairs.reg = auto_reg_of_pairs(pairs, self.backend)
@@ -161,23 +161,26 @@ def _numbers(options: inputs.Options) -> tuple[float, float, float, bool]:
     return reg, *inputs.as_penalties(options.unbalanced, reg), bool(options.normalize)
 
 
-def _pairing(sources: Measures, targets: Measures, paired: bool) -> Pairing:
-    if not paired:
-        return Pairing.ALL
-    if sources is targets:
+def check_paired(same: bool, sources: int, targets: int) -> None:
+    if same:
         raise TypeError("paired=True needs targets, one for each source")
-    if sources.count != targets.count:
+    if sources != targets:
         raise ValueError(
-            f"paired=True needs a target for each source, but there are {sources.count} sources "
-            f"and {targets.count} targets"
+            f"paired=True needs a target for each source, but there are {sources} sources "
+            f"and {targets} targets"
         )
-    return Pairing.PAIRED
+
+
+def _pairing(sources: Measures, targets: Measures, paired: bool) -> Pairing:
+    if paired:
+        check_paired(sources is targets, sources.count, targets.count)
+    return Pairing.PAIRED if paired else Pairing.ALL
 
 
 def _new_results(shape: tuple[int, ...], dtype: np.dtype[Any], backend: Backend) -> PairResults:
     remedy = "pass the sources in parts"
     check_fits("the result", shape, 3 * dtype.itemsize + 5, backend.capacity(), remedy)
-    return PairResults(*(backend.empty(shape, t) for t in (dtype, dtype, dtype, np.int32, bool)))
+    return PairResults(*(backend.empty(shape, t) for t in PairResults.types(dtype)))
 
 
 def _run(

@@ -55,7 +55,7 @@ def pairwise(
     options = inputs.Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
     rows = {"sources": sources, "targets": targets}
     if framework := tracker(sources, targets, cost, points):
-        from fastot.autodiff.pairwise import pairwise_tracked
+        from fastot.autodiff.distances import pairwise_tracked
 
         bins = (points, metric) if cost is None else (cost, "given")
         return pairwise_tracked(framework, rows, *bins, debias, paired, options)
@@ -111,7 +111,7 @@ def pairwise_sample(
     options = inputs.Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
     named = by_name(**given).values()
     if framework := tracker(*named):
-        from fastot.autodiff.pairwise import pairwise_sample_tracked
+        from fastot.autodiff.distances import pairwise_sample_tracked
 
         return pairwise_sample_tracked(framework, given, metric, debias, paired, options)
     if is_lazy(*named):

@@ -15,6 +15,7 @@ from fastot.arrays import (
     as_floats,
     contiguous,
     export,
+    on_host,
     stored_origin,
     to_host,
     unshared,
@@ -43,6 +44,12 @@ READING_AXES = {
     "grad_y": "md",
     "map": "pd",
 }
+# Of those that do not have the problem's float type.
+READING_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("potential_a", "potential_b", "reg"), FLOAT64),
+    **dict.fromkeys(("n_iter", "sample_targets"), np.int64),
+    "converged": bool,
+}
 
 
 class Transport(Stored):
@@ -70,7 +77,7 @@ class Transport(Stored):
     @property
     def value(self) -> Array:
         """(...): the minimum, with the entropic and marginal terms."""
-        return export(self._solution.value, self._origin)
+        return self._copy_of(self._solution.value)
 
     @property
     def converged(self) -> Array:
@@ -183,9 +190,7 @@ class Transport(Stored):
             points = inputs.as_cloud("points", points, self._backend)
             inputs.check_new_points(points.shape, problem.d, problem.reg)
             batch = inputs.broadcast_batches(problem=problem.batch, points=points.shape[:-2])
-            problem = dataclasses.replace(
-                problem, batch=batch, n=points.shape[-2], x=points, a=None, normalize=True
-            )
+            problem = problem.with_sources(points, batch)
         return self._read(PlanOp.AVERAGE, (problem.n, problem.d), values=problem.y, problem=problem)
 
     def top_k(self, k: int) -> tuple[Array, Array]:
@@ -220,20 +225,23 @@ class Transport(Stored):
     def _plain(self) -> "Transport":
         return self
 
+    def _potentials(self) -> tuple[Array, Array]:
+        return self._solution.f, self._solution.g
+
     def _tracked(self, framework: Adapter) -> Any:
         from fastot.autodiff.results import as_tracked
 
         return as_tracked(self, framework)
 
-    def _copy_of(self, potential: Array) -> Array:
+    def _copy_of(self, array: Array) -> Array:
+        """Later readings use the original, whatever the caller does to this."""
+        if on_host(array):
+            return export(array.copy(), self._origin)
         with self._backend.scope():
-            return export(contiguous(potential, FLOAT64), self._origin)
+            return export(contiguous(array, array.dtype), self._origin)
 
     def _require_points(self, name: str) -> Problem:
-        if self._problem.y is None:
-            raise AttributeError(
-                f"{name} needs points, and this result has a cost: use solve_sample"
-            )
+        inputs.require_points(name, self._problem.y)
         return self._problem
 
     def _multiply(self, op: PlanOp, name: str, given: Any, transposed: bool = False) -> Array:
@@ -282,13 +290,9 @@ class Transport(Stored):
             refuse(problem, summary, "x" if problem.x is self._problem.x else "points")
 
     def __repr__(self) -> str:
-        problem = self._problem
-        value, converged = to_host(self._solution.value), to_host(self._solution.converged)
-        if problem.batch:
-            state = f"batch={problem.batch}, converged={converged.sum()}/{converged.size}"
-        else:
-            state = f"value={value:.6g}, converged={converged}"
-        return f"Transport({state}, size={problem.n}x{problem.m}, reg={problem.reg:.4g})"
+        found = self._solution
+        arrays = map(to_host, (found.value, found.converged, found.mass))
+        return self._problem.describe("Transport", *arrays)
 
     def _state(self) -> dict[str, Any]:
         problem = {f.name: getattr(self._problem, f.name) for f in dataclasses.fields(Problem)}

@@ -26,7 +26,8 @@ def run(
 ) -> Summary:
     if 0 in problem.batch:
         return Summary()
-    if problem.reg == 0 and problem.y is not None:
+    is_sorted = problem.d == 1 and problem.metric != "cosine" and backend.name != "numpy"
+    if problem.reg == 0 and problem.y is not None and not is_sorted:
         check_exact_fits(problem.n, problem.m, backend)
     if not progress:
         summary = backend.solve(problem, stopping, start, out, None)
@@ -53,7 +54,8 @@ def warn_of_misses(
         return
     reason = (
         f"missed tol={stopping.tol:g}, with a marginal error of up to {summary.worst_error:.3g}: "
-        "see `converged`, and raise max_iter, reg or tol"
+        "see `converged`, and raise max_iter, reg or tol. Costs over a billion times reg are "
+        "beyond float64; for those, use reg=0"
         if reg
         else f"are not optimal after {stopping.max_iter} pivots: raise max_iter, or leave it out"
     )

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any, Literal, cast
 
-from fastot.arrays import Array, Origin, is_lazy, to_host
+from fastot.arrays import Array, Origin, as_floats, is_lazy, to_host
 from fastot.autodiff.dispatch import tracker
 from fastot.backends.interface import Backend, Problem
 from fastot.errors import check_finite
@@ -140,16 +140,9 @@ def solve_problem(
 
 def _as_start(init: Init, problem: Problem, backend: Backend) -> Array:
     """The column potentials: the first step makes the rows' from them."""
-    init = init._plain() if isinstance(init, Transport) else init
-    potentials = init._solution[:2] if isinstance(init, Transport) else inputs.as_potentials(init)
-    for name, potential, size in zip(
-        ("init[0]", "init[1]"), potentials, (problem.n, problem.m), strict=True
-    ):
-        start = inputs.as_vector(name, potential, size, backend)
-        if inputs.broadcast_batches(problem=problem.batch, init=start.shape[:-1]) != problem.batch:
-            raise ValueError(
-                f"{name} has shape {start.shape}, but the batch is only {problem.batch}"
-            )
-        if not isinstance(init, Transport):
-            check_finite(name, to_host(start))
-    return start
+    potentials = init._potentials() if isinstance(init, Transport) else inputs.as_potentials(init)
+    starts = [as_floats(f"init[{k}]", potential) for k, potential in enumerate(potentials)]
+    inputs.check_start([start.shape for start in starts], (problem.n, problem.m), problem.batch)
+    for k, start in enumerate(() if isinstance(init, Transport) else starts):
+        check_finite(f"init[{k}]", to_host(start))
+    return backend.put(starts[1])

@@ -1,0 +1,98 @@
+// Writes one exact problem's results.
+#pragma once
+
+#include "kernels/pricing.hpp"
+#include "kernels/team.hpp"
+#include "solver/exact_cost.hpp"
+
+namespace fastot {
+namespace {
+
+// One side's outputs. Without a plan to write, they are all null.
+struct ExactSide {
+  double *potential, *flows;
+  Index* partners;
+
+  // Each point has one arc of the plan, to a partner or to -1.
+  void attach(Index point, Index partner, double mass) const {
+    if (flows) flows[point] = mass, partners[point] = partner;
+  }
+};
+
+struct ExactPlan {
+  const SolveJob& job;
+  Index problem;
+  ExactSide rows{}, columns{};
+
+  ExactPlan(const SolveJob& job, Index problem) : job(job), problem(problem) {
+    const Index n = job.problems.n, m = job.problems.m, first = problem * (n + m);
+    if (!job.flows) return;
+    rows = {job.f + problem * n, job.flows + first, job.partners + first};
+    columns = {job.g + problem * m, rows.flows + n, rows.partners + n};
+  }
+
+  bool is_wanted() const { return job.flows != nullptr; }
+
+  Verdict store(double value, double mass, double error, Index steps, bool is_optimal) const {
+    write(job.value, 0, problem, value);
+    write(job.mass, 0, problem, mass);
+    write(job.error, 0, problem, error);
+    job.n_iter[problem] = steps;
+    job.converged[problem] = is_optimal;
+    return {Status::kOk, is_optimal, error};
+  }
+
+  // The points whose potential is minus infinity are in no arc. Each gets the potential and the
+  // partner that a speck of mass there would. `scratch` has four vectors as long as a row.
+  void attach_the_rest(const ExactCost cost, const Weights& a, double* scratch,
+                       Monitor& monitor) const {
+    const Index m = cost.m, size = padded(m);
+    double *price = scratch, *least = price + size, *partner = least + size, *row = partner + size;
+    bool lacks_columns = false;
+    for (Index j = 0; j < size; ++j) {
+      price[j] = j < m ? -columns.potential[j] : kInfinity;
+      lacks_columns |= j < m && price[j] == kInfinity;
+      least[j] = kInfinity, partner[j] = -1;
+    }
+    const PricedMatrix priced{view_of(row), 1, m, size};
+    for (Index i = 0; i < cost.n; ++i) {
+      const bool is_lacking = rows.potential[i] == -kInfinity;
+      const bool offers = lacks_columns && a.weight[i] > 0;
+      if (!is_lacking && !offers) continue;
+      if (i % 256 == 255) monitor.poll();
+      SimdWorker().each(size, [&](SimdLanes at) {
+        Doubles costs;
+        cost.rows<1>(at, i, &costs);
+        at.set(row, costs);
+      });
+      if (is_lacking) {
+        const PricedColumn best = priced.cheapest(0, price);
+        rows.attach(i, best.column, 0);
+        rows.potential[i] = best.column >= 0 ? best.cost : 0;
+      }
+      SimdWorker().each(offers ? m : 0, [&, f = rows.potential[i]](SimdLanes at) {
+        at.set(partner, at(row) - f < at(least) ? at.all(i) : at(partner));
+        at.set(least, smaller(at(row) - f, at(least)));
+      });
+    }
+    for (Index j = 0; j < m; ++j) {
+      if (price[j] < kInfinity) continue;
+      columns.attach(j, static_cast<Index>(partner[j]), 0);
+      columns.potential[j] = partner[j] >= 0 ? least[j] : 0;
+    }
+  }
+
+  // Makes <a, f> equal to <b, g>.
+  void centre(const Weights& a, const Weights& b) const {
+    double shift = 0;
+    for (Index i = 0; i < a.size; ++i)
+      shift += a.weight[i] > 0 ? a.weight[i] * rows.potential[i] : 0;
+    for (Index j = 0; j < b.size; ++j)
+      shift -= b.weight[j] > 0 ? b.weight[j] * columns.potential[j] : 0;
+    for (Index i = 0; i < a.size; ++i) rows.potential[i] -= shift / 2;
+    for (Index j = 0; j < b.size; ++j) columns.potential[j] += shift / 2;
+  }
+};
+
+}  // namespace
+}  // namespace fastot

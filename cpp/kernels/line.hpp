@@ -1,0 +1,153 @@
+// Exact transport on a line, where every metric but cosine moves the points in their order.
+//
+// The plan is a staircase through the two sorted sides, and potentials that are tight along any
+// such staircase are optimal.
+#pragma once
+
+#include "kernels/exact_plan.hpp"
+#include "kernels/supplies.hpp"
+
+namespace fastot {
+namespace {
+
+class Line {
+ public:
+  static bool suits(const Problems& problems) {
+    return problems.d == 1 && problems.metric != Metric::kCosine;
+  }
+
+  Line(Arena& arena, const ExactCost& cost, const Weights& a, const Weights& b)
+      : metric_(cost.metric), x_(arena, cost.x, a), y_(arena, cost.y, b), supplies_{} {
+    supplies_.reserve(arena, a.size, b.size);
+  }
+
+  Verdict solve(CpuTeam& team, const ExactPlan& plan) {
+    x_.sort(team, plan.rows);
+    y_.sort(team, plan.columns);
+    supplies_.count_out(x_.weights, y_.weights);
+    const double value = climb();
+    if (plan.is_wanted()) {
+      attach_empty(x_, y_);
+      attach_empty(y_, x_);
+      __builtin_memcpy(plan.rows.potential, x_.potential, x_.weights.size * sizeof(double));
+      __builtin_memcpy(plan.columns.potential, y_.potential, y_.weights.size * sizeof(double));
+      plan.centre(x_.weights, y_.weights);
+    }
+    return plan.store(x_.weights.mass * value, x_.weights.mass, 0, 0, true);
+  }
+
+ private:
+  struct Side {
+    const double* points;
+    Weights weights;
+    std::uint64_t* keys;
+    Index *order, *first_partner, *last_partner;
+    double* potential;
+    ExactSide out;
+
+    Side(Arena& arena, const double* points, const Weights& weights)
+        : points(points),
+          weights(weights),
+          keys(arena.take<std::uint64_t>(weights.size)),
+          order(arena.take<Index>(weights.size)),
+          first_partner(arena.take<Index>(weights.size)),
+          last_partner(arena.take<Index>(weights.size)),
+          potential(arena.take(weights.size)),
+          out{} {}
+
+    void sort(CpuTeam& team, const ExactSide& outputs) {
+      out = outputs;
+      for (Index i = 0; i < weights.size; ++i) {
+        const double point = points[i] + 0.0;  // Not -0.
+        __builtin_memcpy(keys + i, &point, sizeof(point));
+        keys[i] = point < 0 ? ~keys[i] : keys[i] | std::uint64_t{1} << 63;
+        order[i] = i;
+      }
+      team.sort(keys, order, weights.size);
+    }
+
+    // The first place from `place` on whose point has weight, or the size.
+    Index next(Index place) const {
+      while (place < weights.size && weights.has_empty && weights.weight[order[place]] == 0)
+        ++place;
+      return place;
+    }
+  };
+
+  double cost(double p, double q) const {
+    return metric_ == Metric::kSquaredEuclidean ? (p - q) * (p - q) : fabs(p - q);
+  }
+
+  // Returns the value at mass 1. Each step reaches a new row, a new column or both.
+  double climb() {
+    const Index n = x_.weights.size, m = y_.weights.size;
+    const Flow *row_supply = supplies_.by_node + padded(m), *column_supply = supplies_.by_node;
+    double *f = x_.potential, *g = y_.potential, value = 0;
+    Flow moved = 0, row_end = 0, column_end = 0;
+    bool is_new_row = true, is_new_column = true;
+    for (Index p = x_.next(0), q = y_.next(0), last_i = -1, last_j = -1;;) {
+      const Index i = x_.order[p], j = y_.order[q];
+      const double arc = cost(x_.points[i], y_.points[j]);
+      if (is_new_row) row_end += row_supply[i], x_.first_partner[i] = j;
+      if (is_new_column) column_end += column_supply[j], y_.first_partner[j] = i;
+      x_.last_partner[i] = j, y_.last_partner[j] = i;
+      if (is_new_row) f[i] = is_new_column ? potential_after_gap(i, j, last_i, last_j) : arc - g[j];
+      if (is_new_column) g[j] = arc - f[i];
+
+      const Index next_p = x_.next(p + 1), next_q = y_.next(q + 1);
+      const Flow gap = magnitude(row_end - column_end), flow = smaller(row_end, column_end) - moved;
+      const bool is_tie = next_p < n && next_q < m && supplies_.is_dust(gap, padded(m) + i, j) &&
+                          supplies_.is_dust(gap, padded(m) + x_.order[next_p], y_.order[next_q]);
+      const bool ends_row = next_q == m || (next_p < n && (is_tie || row_end < column_end));
+      const bool ends_column = next_p == n || is_tie || !ends_row;
+      // A point with just this arc carries its own weight, with digits that its supply may lack.
+      const double own = smaller(is_new_row && ends_row ? x_.weights.weight[i] : kInfinity,
+                                 is_new_column && ends_column ? y_.weights.weight[j] : kInfinity);
+      const double share = flow > 0 && own < kInfinity ? own : 1.0 * flow / supplies_.total;
+      value += share * arc;
+      if (is_new_column) y_.out.attach(j, i, is_new_row ? 0 : x_.weights.mass * share);
+      if (is_new_row) x_.out.attach(i, j, x_.weights.mass * share);
+      if (next_p == n && next_q == m) return value;
+
+      moved += flow, last_i = i, last_j = j;
+      if ((is_new_row = ends_row)) p = next_p;
+      if ((is_new_column = ends_column)) q = next_q;
+    }
+  }
+
+  // Where no mass crosses, the potentials are free between the two ways round the corner. Those
+  // that change alike keep their digits, however wide the gap.
+  double potential_after_gap(Index i, Index j, Index last_i, Index last_j) const {
+    const double arc = cost(x_.points[i], y_.points[j]);
+    if (last_i < 0) return arc / 2;
+    const double f = x_.potential[last_i], g = y_.potential[last_j];
+    const double most = cost(x_.points[i], y_.points[last_j]) - g;
+    const double least = arc - (cost(x_.points[last_i], y_.points[j]) - f);
+    return larger(least, smaller(most, (arc + f - g) / 2));
+  }
+
+  // A speck of mass goes where that of one of its neighbours does.
+  void attach_empty(const Side& side, const Side& other) const {
+    const Index size = side.weights.size;
+    for (Index place = 0, before = -1; side.weights.has_empty && place < size; before = place++) {
+      for (const Index after = side.next(place); place < after; ++place) {
+        const Index i = side.order[place];
+        const auto reach = [&](Index j) {
+          return j < 0 ? kInfinity : cost(side.points[i], other.points[j]) - other.potential[j];
+        };
+        const Index left = before < 0 ? -1 : side.last_partner[side.order[before]];
+        const Index right = after == size ? -1 : side.first_partner[side.order[after]];
+        const Index best = right < 0 || reach(left) < reach(right) ? left : right;
+        side.potential[i] = is_finite(reach(best)) ? reach(best) : 0;
+        side.out.attach(i, best, 0);
+      }
+    }
+  }
+
+  Metric metric_;
+  Side x_, y_;
+  Supplies supplies_;
+};
+
+}  // namespace
+}  // namespace fastot

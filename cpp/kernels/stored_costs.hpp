@@ -1,0 +1,111 @@
+// Turns a problem between wide clouds into one on their cost matrix.
+//
+// A cost that is off by e moves the marginals by at most 2 e / reg. So the matrix is summed and
+// kept in the cheapest types for which that is a small part of the tolerance, and the solver gets
+// the rest.
+#pragma once
+
+#include "kernels/survey.hpp"
+#include "kernels/wide_costs.hpp"
+#include "solver/subproblem.hpp"
+
+namespace fastot {
+namespace {
+
+class StoredCosts {
+ public:
+  SolveJob job;  // On the matrix.
+  Survey survey;
+
+  // Packing the points pays where each of them is used often, and for little.
+  static bool suits(const Problems& problems) {
+    return is_wide(problems) &&
+           (problems.d >= 96 || 4 * problems.d >= smaller(problems.n, problems.m));
+  }
+
+  explicit StoredCosts(CpuTeam& team) : team_(team) {}
+
+  // Whether `build` is sure to meet no bad input.
+  bool is_ordinary(const SolveJob& given, Index problem) { return open(given, problem, true); }
+
+  // Returns false if the matrix would be over `budget` bytes or too coarse, or the input is bad.
+  bool build(const SolveJob& given, Index problem, Index budget) {
+    if (!open(given, problem, false)) return false;
+    const Index entries = groups(a_.size, kRows) * kRows * padded(b_.size);
+    // Where there are few costs, a guess at their size would take longer than it could save.
+    if (given.single && given.problems.reg > 0 && entries >= 1024 && 4 * entries <= budget) {
+      const double size = guess_size();
+      if (attempt<float, float>(given, problem, size)) return true;
+      if (attempt<double, float>(given, problem, size)) return true;
+    }
+    return 8 * entries <= budget && attempt<double, double>(given, problem, 0);
+  }
+
+  void release() { matrix_.release(); }
+
+ private:
+  bool open(const SolveJob& given, Index problem, bool checks) {
+    const Problems& problems = given.problems;
+    costs_ = with_scratch(input_, [&](Arena& arena) {
+      a_.reserve(arena, problems.n);
+      b_.reserve(arena, problems.m);
+      return WideCosts(arena, problems);
+    });
+    return load_weights(team_, problems, problem, a_, b_) &&
+           costs_.bind(team_, problems, problem, checks);
+  }
+
+  // The mean of the first tile.
+  double guess_size() {
+    WideCosts corner = costs_;
+    corner.x.size = smaller<Index>(corner.x.size, kRows);
+    corner.y.size = smaller<Index>(corner.y.size, kRows);
+    double costs[kRows * kPadding], total = 0;
+    corner.write_matrix<double>(team_, false, costs, scratch_);
+    for (Index k = 0; k < corner.x.size * corner.y.size; ++k)
+      total += costs[k / corner.y.size * kPadding + k % corner.y.size];
+    return total / (corner.x.size * corner.y.size);
+  }
+
+  template <class Real, class Stored>
+  bool attempt(const SolveJob& given, Index problem, double guess) {
+    constexpr bool kSingle = sizeof(Stored) == 4;
+    const double reg = given.problems.reg;
+    const auto doubt = [&](double size) {
+      // The last part is for underflow.
+      const double storing = kSingle ? 0x1p-24 * size + 1e-37 * costs_.x.d : 0;
+      const bool roots_floats = sizeof(Real) == 4 && costs_.metric == Metric::kEuclidean;
+      return 2 * (costs_.rounding<Real>(size) + storing + roots_floats * 1e-17) / reg;
+    };
+    if (kSingle && !(doubt(guess) < given.accuracy / 3)) return false;
+    const Index n = a_.size, m = b_.size;
+    char* matrix = matrix_.reserve(groups(n, kRows) * kRows * padded(m) * sizeof(Stored));
+    costs_.write_matrix<Real>(team_, given.symmetric, reinterpret_cast<Stored*>(matrix), scratch_);
+    const View view{matrix, kSingle, padded(m), 1};
+    survey = survey_matrix<Stored>(team_, given_cost(view, n, m), a_, b_, scratch_);
+    if (survey.status != Status::kOk || survey.has_forbidden) return false;
+
+    job = job_of(given, problem);
+    job.problems.metric = Metric::kGiven;
+    job.problems.d = 0;
+    job.problems.x.view = view;
+    if (reg == 0) return true;
+    // For its mass, the best plan costs no more than the independent one.
+    const bool is_bounded = doubt(survey.highest) < 0.1;
+    const double error = 1.1 * doubt(is_bounded ? survey.mean : survey.highest);
+    // Costs near float32's underflow have lost the digits that the value needs.
+
+    if (!(error < given.accuracy / 2) || (kSingle && survey.mean < 1e-25)) return false;
+    job.accuracy -= error;
+    if (job.tol > 0) job.tol -= error;
+    return true;
+  }
+
+  CpuTeam& team_;
+  Weights a_, b_;
+  WideCosts costs_;
+  Memory input_, matrix_, scratch_;
+};
+
+}  // namespace
+}  // namespace fastot

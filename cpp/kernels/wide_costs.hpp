@@ -1,0 +1,183 @@
+// The costs between clouds of many dimensions, block by block and straight from the caller's rows.
+#pragma once
+
+#include "kernels/cost_tile.hpp"
+#include "kernels/team.hpp"
+
+namespace fastot {
+namespace {
+
+// Below this dimension, packed points are the quicker (cost_rows.hpp).
+constexpr Index kLeastWideDimension = 24;
+
+// A block has up to this many points a side, and is worked on in runs of this many coordinates.
+constexpr Index kBlockPoints = 64, kBlockRun = 256;
+
+inline bool is_wide(const Problems& problems) { return problems.d >= kLeastWideDimension; }
+
+struct WideCloud {
+  View points;
+  Index size, d;
+  double* factors;  // For cosine, what scales each point to length 1/sqrt 2; otherwise null.
+
+  // Rows of a copy are not a power of two apart, which would crowd them in the cache.
+  Index stride() const { return padded(smaller(d, kBlockRun)) + kPadding; }
+  Index block_size() const { return smaller(padded(size), kBlockPoints) * stride(); }
+
+  // Fills in any factors. Returns false unless float64 holds every squared length with ease. Under
+  // cosine, a point without weight may be zero.
+  bool measure(CpuTeam& team, const View& weights) const {
+    bool is_ordinary = true;
+    team.items(size, [&](Index i) {
+      const View point = row_of(points, i);
+      const double squares = SimdWorker().sum<1>(d, [&](SimdLanes at, Doubles* total) {
+        const Doubles x = at.read(point, d);
+        total[0] += x * x;
+      })[0];
+      const bool is_short = factors && squares < 1e-280;
+      if (factors) factors[i] = is_short ? 0 : 1 / sqrt(2 * squares);
+      if (!(squares < 1e280) || (is_short && !(weights.data && read(weights, 0, i) == 0)))
+        __atomic_store_n(&is_ordinary, false, __ATOMIC_RELAXED);
+    });
+    return is_ordinary;
+  }
+
+  // One run of `count` points, each followed by zeros up to a whole vector. The last point repeats
+  // up to a whole group of rows. Real may be float only if the points are.
+  template <class Real>
+  void copy(Index first, Index count, Index begin, Real* to) const {
+    const Index length = smaller(kBlockRun, d - begin), step = points.column_stride;
+    const auto from = [&](const auto* data) {
+      for (Index p = 0; p < groups(count, kRows) * kRows; ++p) {
+        const Index i = first + smaller(p, count - 1);
+        const auto* point = data + i * points.row_stride + begin * step;
+        const Real factor = factors ? factors[i] : 1;
+        Real* row = to + p * stride();
+        Index k = 0;
+        for (; step == 1 && k + kLanes<Real> <= length; k += kLanes<Real>)
+          store(row + k, factor * load_as<Real>(point + k));
+        if (k == length) continue;
+        if (step == 1) {
+          store(row + k, factor * load_first<Real>(point + k, length - k));
+          continue;
+        }
+        store(row + (length - 1) / kLanes<Real> * kLanes<Real>, Vec<Real>{});
+        for (; k < length; ++k) row[k] = factor * point[k * step];
+      }
+    };
+    points.single ? from(reinterpret_cast<const float*>(points.data))
+                  : from(reinterpret_cast<const Real*>(points.data));
+  }
+};
+
+// One thread's copies of a block's points, and its sums, tile by tile.
+template <class Real>
+struct CostBlock {
+  Real *x, *y, *tiles;
+
+  CostBlock(Arena& arena, const WideCloud& sources, const WideCloud& targets)
+      : x(arena.take<Real>(sources.block_size())),
+        y(arena.take<Real>(targets.block_size())),
+        tiles(arena.take<Real>(smaller(padded(sources.size), kBlockPoints) * kBlockPoints)) {}
+};
+
+struct WideCosts {
+  Metric metric;
+  WideCloud x, y;
+
+  WideCosts() = default;
+  WideCosts(Arena& arena, const Problems& problems) : metric(problems.metric) {
+    const auto cloud = [&](Index size) {
+      return WideCloud{
+          {}, size, problems.d, metric == Metric::kCosine ? arena.take(size) : nullptr};
+    };
+    x = cloud(problems.n);
+    y = cloud(problems.m);
+  }
+
+  // Returns false for points that are bad or extreme, which are ExactCost's to judge. Without
+  // `checks`, it may leave them to show in the costs.
+  bool bind(CpuTeam& team, const Problems& problems, Index problem, bool checks) {
+    const auto at = [&](const Array& array) { return view_of(array, problems.batch, problem); };
+    x.points = at(problems.x);
+    y.points = at(problems.y);
+    return !(checks || x.factors) ||
+           (x.measure(team, at(problems.a)) && y.measure(team, at(problems.b)));
+  }
+
+  // How far Real's rounding may move a cost of this size, when it is summed in that type.
+  template <class Real>
+  double rounding(double size) const {
+    const double sums = smaller(x.d, kBlockRun) / kLanes<Real> + x.d / kBlockRun;
+    return (sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52) *
+           ((3 + sums / 4) * size + (x.factors ? 3 * sqrt(size) : 0));
+  }
+
+  // Writes up to kBlockPoints rows and columns from (i, j) on, rounded up to whole tiles.
+  template <class Real, class Stored>
+  void write_block(const CostBlock<Real>& block, Index i, Index rows, Index j, Stored* out,
+                   Index stride) const {
+    const Index columns = smaller(kBlockPoints, y.size - j);
+    const Index across = groups(columns, kTileColumns), down = groups(rows, kRows);
+    __builtin_memset(block.tiles, 0, across * down * kTileEntries * sizeof(Real));
+    for (Index begin = 0; begin < x.d; begin += kBlockRun) {
+      x.copy(i, rows, begin, block.x);
+      y.copy(j, columns, begin, block.y);
+      const Index length = groups(smaller(kBlockRun, x.d - begin), kLanes<Real>) * kLanes<Real>;
+      metric == Metric::kCityblock
+          ? add_run<Metric::kCityblock>(block, down, across, length)
+          : add_run<Metric::kSquaredEuclidean>(block, down, across, length);
+    }
+    for (Index k = 0; metric == Metric::kEuclidean && k < across * down * kTileEntries;
+         k += kLanes<Real>) {
+      store(block.tiles + k, square_root(load(block.tiles + k)));
+    }
+
+    for (Index r = 0; r < down * kRows; ++r) {
+      const Real* sums = block.tiles + r / kRows * across * kTileEntries + r % kRows * kTileColumns;
+      for (Index t = 0; t < across; ++t) {
+        Stored part[kTileColumns];
+        for (int c = 0; c < kTileColumns; ++c) part[c] = sums[t * kTileEntries + c];
+        __builtin_memcpy(out + r * stride + t * kTileColumns, part, sizeof(part));
+      }
+    }
+  }
+
+  // With a stride of padded(m), and the rows rounded up to kRows.
+  template <class Real, class Stored>
+  void write_matrix(CpuTeam& team, bool is_symmetric, Stored* matrix, Memory& memory) const {
+    const Index stride = padded(y.size), across = groups(y.size, kBlockPoints);
+    Arena measure{nullptr, 0};
+    CostBlock<Real>(measure, x, y);
+    char* scratch = memory.reserve(team.threads * measure.used);
+    team.tasks(groups(x.size, kBlockPoints) * across, [&](SimdWorker&, int slot, Index task) {
+      const Index i = task / across * kBlockPoints, j = task % across * kBlockPoints;
+      if (is_symmetric && j < i) return;
+      const Index rows = smaller(kBlockPoints, x.size - i);
+      Arena arena{scratch + slot * measure.used, 0};
+      write_block(CostBlock<Real>(arena, x, y), i, rows, j, matrix + i * stride + j, stride);
+      for (Index c = j; is_symmetric && j > i && c < smaller(j + kBlockPoints, y.size); ++c) {
+        for (Index r = i; r < i + rows; ++r) matrix[c * stride + r] = matrix[r * stride + c];
+      }
+    });
+  }
+
+ private:
+  template <Metric kMetric, class Real>
+  void add_run(const CostBlock<Real>& block, Index down, Index across, Index length) const {
+    const Index stride = x.stride();
+    for (Index row = 0; row < down; ++row) {
+      for (Index column = 0; column < across; ++column) {
+        const Real *rows[kRows], *columns[kTileColumns];
+        for (int r = 0; r < kRows; ++r) rows[r] = block.x + (row * kRows + r) * stride;
+        for (int c = 0; c < kTileColumns; ++c)
+          columns[c] = block.y + (column * kTileColumns + c) * stride;
+        add_tile<kMetric>(rows, columns, length,
+                          block.tiles + (row * across + column) * kTileEntries, [] {});
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace fastot
