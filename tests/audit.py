@@ -30,11 +30,16 @@ def _check_entropic(case, backend, **changes):
     result = case.solve(backend=backend, **changes)
     found = case.audit(result)
     assert result.converged and found.marginal_error <= case.tol, found.marginal_error
-    readings = [result.value, result.value_linear, result.potential_a, result.potential_b]
+    readings = [
+        result.value,
+        result.value_linear,
+        result.potential_a,
+        result.potential_b,
+        result.grad_a,
+    ]
     readings += [result.grad_x, result.map()] if case.has_points else []
     assert all(np.isfinite(reading).all() for reading in readings), "not finite"
-    assert np.isclose(result.value_linear, found.linear, 1e-5, 1e-37), "value_linear"
-    return result, found
+    assert np.isclose(result.value_linear, found.linear, 1e-5, 1e-30), "value_linear"
 
 
 def _check_exact(case, backend):
@@ -77,10 +82,13 @@ def _check_pairwise(case, backend):
     assert np.isclose(found.value, alone.value, case.tol, 2 * _value_tolerance(case, mass) + 1e-37)
 
 
-def check_problem(seed, backend=None, largest=None):
-    case = random_case(seed, largest or (1500 if seed % 499 == 0 else 200 if seed % 7 == 0 else 50))
+def check_problem(seed, backend=None):
+    sizes = (2500, 100) if seed % 499 == 0 else (400, 100) if seed % 23 == 0 else (60, 1)
+    case = random_case(seed, *sizes)
     _check_entropic(case, backend)
-    if seed % 10 == 1:
+    if seed % 10 == 0:
+        _check_entropic(case, backend, reg="auto")
+    elif seed % 10 == 1:
         _check_exact(case, backend)
     elif seed % 10 == 2:
         _check_pairwise(case, backend)

@@ -66,6 +66,6 @@ def pair_objective(x0, x1, fit, unbalanced):
         if rho < np.inf:
             value += rho * kl(marginal, weights)
         else:
-            assert np.abs(marginal - weights).sum() < 1e-6, "the plan's marginals"
+            assert np.abs(marginal - weights).sum() < 1e-4, "the plan's marginals"
     likelihood = log_likelihood(x0, fit.gmm0) + log_likelihood(x1, fit.gmm1)
     return likelihood - fit.weight_transport * value

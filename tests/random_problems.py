@@ -47,10 +47,10 @@ def _weights(rng, n, kind):
     return weights / weights.sum()
 
 
-def random_case(seed, largest=60):
+def random_case(seed, largest=60, least=1):
     rng = np.random.default_rng(seed)
-    n, m = np.exp(rng.uniform(0, np.log(largest + 1), 2)).astype(int)
-    d = rng.choice([1, 2, 3, 5, 12, 70])
+    n, m = np.exp(rng.uniform(np.log(least), np.log(largest + 1), 2)).astype(int)
+    d = rng.choice([1, 1, 2, 2, 3, 5, 12, 30, 270])
     shape = rng.choice(["apart", "clusters", "near", "near", "outliers", "lattice", "far"])
     kind = rng.choice(["uniform", "random", "skewed", "tails", "sparse"])
     x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) + rng.normal(size=d)

@@ -217,8 +217,8 @@ def test_offsets_beyond_32_bits(tmp_path):
 def test_the_other_instruction_sets(run_python, isa):
     files = [
         str(path)
-        for kind in ("transport", "mixture")
-        for path in ROOT.glob(f"tests/test_{kind}_*.py")
+        for kind in ("transport", "mixture", "audit")
+        for path in ROOT.glob(f"tests/test_{kind}*.py")
     ]
     program = f"""
         import sys, pytest, fastot

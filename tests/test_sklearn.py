@@ -157,3 +157,10 @@ def test_attributes_set_by_hand_need_only_what_scikit_learn_reads(rng):
 def test_equal_starting_means_come_apart(rng):
     fit = GaussianMixture(3, means_init=np.zeros((3, 2)), random_state=0).fit(clusters(rng, 300, 2))
     assert len(np.unique(fit.means_.round(2), axis=0)) == 3
+
+
+def test_predictions_follow_attributes_that_are_changed_in_place():
+    model = GaussianMixture(1).fit([[0.0], [2.0]])
+    before = model.score_samples([[1.0]])
+    model.means_ += 3
+    assert model.score_samples([[4.0]]) == pytest.approx(before)

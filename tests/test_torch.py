@@ -8,6 +8,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import fastot
+import fastot.plot
 
 torch = pytest.importorskip("torch")
 
@@ -359,3 +360,74 @@ def test_a_side_stream_on_cuda(real_gpu, rng):
     with torch.cuda.stream(torch.cuda.Stream()):
         (found,) = torch.autograd.grad(loss_of(x.cuda(), y.cuda()), x)
     assert_allclose(found, expected, atol=1e-9)
+
+
+def test_a_float32_mixture_follows_its_optimiser():
+    mean, target = torch.zeros(1, 1, requires_grad=True), fastot.GaussianMixture([1], [3], [1])
+    with torch.no_grad():
+        gmm = fastot.GaussianMixture([1.0], mean, torch.ones(1, 1))
+    optimiser, losses = torch.optim.SGD([mean], lr=0.25), []
+    for _ in range(3):
+        optimiser.zero_grad()
+        losses.append(fastot.solve_gmm(gmm, target, reg=0).value)
+        losses[-1].backward()
+        optimiser.step()
+    assert [loss.item() for loss in losses] == pytest.approx([9, 2.25, 0.5625])
+
+
+@pytest.mark.parametrize("holder", [np.array, list])
+def test_a_mask_need_not_be_a_tensor(holder):
+    from fastot.torch import SinkhornLoss
+
+    x, y, mask = torch.randn(4, 2), torch.randn(3, 2), [True, False, True, True]
+    loss = SinkhornLoss(1.0, unbalanced=1.0)
+    assert loss(x, y, holder(mask)) == loss(x, y, torch.tensor(mask))
+    counted = SinkhornLoss(1.0, unbalanced=1.0, normalize=True)(x, y, torch.tensor(mask).int())
+    assert counted.item() == pytest.approx(loss(x, y, mask).item())
+
+
+@pytest.mark.parametrize("name", ["value", "plan"])
+def test_a_result_may_be_changed_in_place(name):
+    x, y = torch.randn(4, 2, requires_grad=True), torch.randn(3, 2)
+    expected = torch.autograd.grad(getattr(fastot.solve_sample(x, y, reg=1), name).ravel()[0], x)
+    found = getattr(fastot.solve_sample(x, y, reg=1), name)
+    found *= 2
+    assert torch.allclose(torch.autograd.grad(found.ravel()[0], x)[0], 2 * expected[0])
+    plain = fastot.solve_sample(y, y + 1, reg=0)
+    plain.value.mul_(100)
+    assert plain.value_linear.item() == pytest.approx(2)
+
+
+def test_a_changed_input_spoils_a_pickle_but_not_a_start():
+    x, y = torch.randn(4, 2, requires_grad=True), torch.randn(3, 2)
+    result = fastot.solve_sample(x, y, reg=1)
+    with torch.no_grad():
+        x += 0.01
+    with pytest.raises(RuntimeError, match="changed in place"):
+        pickle.dumps(result)
+    assert fastot.solve_sample(x, y, reg=1, init=result).converged
+    assert fastot.solve_sample(x.detach(), y, reg=1, init=result).converged
+    for init in (np.zeros(4), np.full(3, np.nan)), (np.zeros(5), np.zeros(3)), ([0] * 4, np.eye(3)):
+        with pytest.raises(ValueError, match=r"init\["):
+            fastot.solve_sample(x, y, reg=1, init=init)
+
+
+def test_an_overflow_goes_back_through_pairwise():
+    x = torch.randn(3, 4, 2, requires_grad=True)
+    (fastot.pairwise_sample(x, reg=1).value_linear.sum() * torch.inf).backward()
+    assert x.grad.isnan().all()
+
+
+def test_half_precision_masses_pass_where_they_do_without_gradients():
+    points, rows = torch.randn(3, 2, requires_grad=True), torch.tensor([[1, 1, 1], [1, 2, 4.0]])
+    rows = (rows / rows.sum(1, keepdim=True)).bfloat16()
+    expected = fastot.pairwise(rows, points=points.detach(), reg=1).value
+    assert torch.equal(fastot.pairwise(rows, points=points, reg=1).value, expected)
+    gmm = fastot.GaussianMixture(rows[0], points, torch.ones(3, 2))
+    assert fastot.solve_gmm(gmm, gmm, reg=0).value.item() == 0
+
+
+def test_an_empty_batch_and_a_plot_of_a_tracked_result():
+    x = torch.randn(4, 2, requires_grad=True)
+    assert fastot.solve_sample(x[None][:0], x, reg="auto").plan.shape == (0, 4, 4)
+    assert fastot.plot.plan(fastot.solve_sample(x, x, reg=1)).images

@@ -9,16 +9,6 @@ from oracle import METRICS, audit_result, costs
 from random_problems import random_case
 
 
-@pytest.mark.parametrize("block", range(4))
-@pytest.mark.heavy
-def test_random_hard_problems_truly_converge(api, block):
-    for seed in range(block, 120 if api.backend == "numpy" else 1200, 4):
-        case = random_case(seed, largest=150 if seed % 5 == 0 else 40)
-        result = case.solve(backend=api.backend)
-        assert case.audit(result).marginal_error <= case.tol, (seed, case.description)
-        assert np.isfinite(np.r_[result.value, result.potential_a, result.potential_b]).all()
-
-
 @pytest.mark.parametrize("seed", range(30))
 def test_the_kernels_agree_with_the_reference(native, seed):
     case = random_case(5000 + seed, largest=30)

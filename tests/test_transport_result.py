@@ -171,3 +171,9 @@ def test_changing_the_potentials_does_not_change_the_result(api, clouds):
     result = api.solve_sample(*clouds, reg=1)
     result.potential_a[:] -= 1
     assert result.plan.sum() == pytest.approx(1)
+
+
+def test_an_empty_points_slope_stays_finite(api, dtype):
+    x, y = np.array([0, 1e4], dtype), np.array([0, 1e4], dtype)
+    result = api.solve_sample(x, y, [1, 0], [0, 1], reg=1, unbalanced=(1, np.inf))
+    assert -np.inf < result.grad_a[1] < -1e30 and "mass=1" in repr(result)

@@ -43,7 +43,7 @@ struct WideCloud {
   }
 
   // One run of `count` points, each followed by zeros up to a whole vector. The last point repeats
-  // up to a whole group of rows. Real may be float only if the points are.
+  // up to a whole group of rows. Real may be float only if it holds the points' values.
   template <class Real>
   void copy(Index first, Index count, Index begin, Real* to) const {
     const Index length = smaller(kBlockRun, d - begin), step = points.column_stride;
@@ -62,11 +62,11 @@ struct WideCloud {
           continue;
         }
         store(row + (length - 1) / kLanes<Real> * kLanes<Real>, Vec<Real>{});
-        for (; k < length; ++k) row[k] = factor * point[k * step];
+        for (; k < length; ++k) row[k] = factor * static_cast<Real>(point[k * step]);
       }
     };
     points.single ? from(reinterpret_cast<const float*>(points.data))
-                  : from(reinterpret_cast<const Real*>(points.data));
+                  : from(reinterpret_cast<const double*>(points.data));
   }
 };
 

@@ -111,11 +111,15 @@ struct PlanReader {
     // A cloud's point without weight is padding, and must not move the others' centring.
     const bool balanced = a.held() && p.b.held(),
                drops_empty = balanced && job.problems.has_padding;
+    // An empty point's true slope can be beyond any float.
+    const double steepest = (out.single ? 80 : 700) - log(larger(rho + reg, 1.0));
     double* slopes = p.row_totals;
     const auto sums = team.template sum<3>(padded(a.size), [=] FASTOT_LAMBDA(At at, V* total) {
       const V potential = at.read(f, a.size);
       const V slope =
-          rho == kInfinity ? potential : -(rho + reg) * exp_minus_one(at, -potential / rho);
+          rho == kInfinity
+              ? potential
+              : -(rho + reg) * exp_minus_one(at, smaller(-potential / rho, at.all(steepest)));
       at.set(slopes, slope);
       const V counted =
           (at(a.weight) > (drops_empty ? 0.0 : -1.0)) & at.below(a.size) ? at.all(1) : V{};

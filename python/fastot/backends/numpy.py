@@ -257,7 +257,9 @@ def _read_weighted(
 
 
 def _weight_gradient(problem: Problem, dense: _Dense, f: Array, rho: float) -> Array:
-    slope = f if rho == math.inf else -(rho + problem.reg) * np.expm1(-f / rho)
+    # An empty point's true slope can be beyond any float.
+    steepest = (80 if problem.dtype == np.float32 else 700) - math.log(max(rho + problem.reg, 1))
+    slope = f if rho == math.inf else -(rho + problem.reg) * np.expm1((-f / rho).clip(max=steepest))
     slope = slope + problem.reg * (dense.b.sum() - 1)
     if problem.normalize:
         slope = (slope - dense.a[dense.a > 0] @ slope[dense.a > 0]) / dense.given_masses[0]

@@ -14,6 +14,9 @@ from fastot.arrays import Array
 from fastot.mixture.parameters import Parameters, factorise, transform
 
 _NEAR = 0.01  # While a plain step promises more, no quadratic model holds.
+# A leap along a narrow, curved ridge falls off it. So in a fit that has taken this many steps, a
+# few plain ones may bring it back before it is judged.
+_PATIENCE, _MOST_RETURNS = 30, 2
 _MOST_MEMORIES = 12
 _MOST_REMEMBERED_BYTES = 1 << 28
 
@@ -46,7 +49,8 @@ class Landscape(Protocol[S]):
     def evaluate(self, parameters: Parameters) -> S:
         """The E-step."""
 
-    def step_from(self, state: S) -> Step: ...
+    def step_from(self, state: S, is_wary: bool) -> Step:
+        """It is wary once a plain step has overshot."""
 
     def rise(self, state: S, trial: S) -> float:
         """How much higher the objective is at `trial`."""
@@ -142,8 +146,9 @@ def ascend(
     With tol=0 there are exactly `max_iter` steps, all plain.
     """
     secants, last, gains, steps = _Secants(), None, [np.inf], 0
+    is_wary = False
     while True:
-        step, gradient, precondition, reach, rounding = landscape.step_from(state)
+        step, gradient, precondition, reach, rounding = landscape.step_from(state, is_wary)
         slope = float(np.vdot(gradient, step))
         if slope > _NEAR or tol == 0:
             secants.pairs.clear()
@@ -155,7 +160,7 @@ def ascend(
             return state, True
 
         leaps = [1, 0.3] if secants.pairs else []
-        retreats = [] if landscape.is_exact else [0.3, 0.05, 0.005, 0.0002]
+        retreats = [] if landscape.is_exact else _retreats(step)
         for attempt, share in enumerate((*leaps, 1, *retreats)):
             if steps == max_iter:
                 return state, False
@@ -166,13 +171,26 @@ def ascend(
                 proposal = reach(step if share == 1 else share * step)
             trial, steps = landscape.evaluate(proposal), steps + 1
             gain = landscape.rise(state, trial)
+            for _ in range(_MOST_RETURNS * (is_leap and not landscape.is_exact)):
+                if -np.inf < gain < 0 and _PATIENCE < steps < max_iter:
+                    record(state)
+                    back = landscape.step_from(trial, is_wary)
+                    trial, steps = landscape.evaluate(back.reach(back.vector)), steps + 1
+                    gain = landscape.rise(state, trial)
             if has_risen := gain > (slope / 8 if is_leap else 0):
                 last, state, gains = (state, gradient), trial, [*gains[-5:], gain]
             record(state)
             if has_risen:
                 break
+            is_wary = is_wary or not is_leap
             if not is_leap and 1000 * slope < tol:
                 return state, True
         else:
             if tol > 0:
                 return state, slope < max(tol, 2 * rounding)  # A step gains half of its slope.
+
+
+def _retreats(step: Array) -> list[float]:
+    """Ever smaller shares, down to a move that is slight beside the components' own spreads."""
+    reach = max(float(np.abs(step).max()), 1)
+    return [0.3, *(0.05 * 0.1**k for k in range(4 + int(np.log10(reach))))]

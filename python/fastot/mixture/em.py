@@ -55,7 +55,7 @@ class Em:
         self.rule.widen(covariances, ~is_empty)
         return Parameters(mass / mass.sum(), centres, self.rule.allowed(covariances, mass))
 
-    def step_from(self, state: _State) -> Step:
+    def step_from(self, state: _State, is_wary: bool) -> Step:
         return step_of_em(state, self.improve(state), self.admit)
 
     def admit(self, parameters: Parameters) -> Parameters:
@@ -105,7 +105,7 @@ class Em:
             )
             if not spare:
                 break
-            start = outliers.respawned(run.parameters, spare, points.spread)
+            start = outliers.respawned(run.parameters, spare, points)
             run = replace(self, points=points).run(start)
         return run
 

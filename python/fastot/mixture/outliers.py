@@ -10,11 +10,13 @@ from functools import partial
 import numpy as np
 
 from fastot.arrays import Array, to_host
+from fastot.backends import CPU
 from fastot.backends.interface import Backend, Components, PointOutputs
-from fastot.mixture.parameters import Parameters, diagonals, in_full
+from fastot.mixture.parameters import Parameters, diagonals
 from fastot.mixture.points import Points
 
 MOST_ROUNDS = 20
+_SAMPLE = 2048
 _FAR = 10  # Spreads from a column's median.
 
 
@@ -62,15 +64,31 @@ def without_captors(
     return points.with_clouds(clouds), np.flatnonzero(is_captor).tolist()
 
 
-def respawned(parameters: Parameters, spare: list[int], spread: Array) -> Parameters:
-    """Each spare component takes half of the heaviest one, along its longest axis."""
-    weights, means, covariances = (np.array(array) for array in parameters)
+def _widest_way(points: Points, parameters: Parameters, k: int) -> Array:
+    """One deviation of a component's points, along the axis on which two halves would fit best.
+
+    A diagonal shape does not show that axis, and halves that lie any other way are at a saddle.
+    """
+    if parameters.covariances.ndim == 3:
+        units, shape = points.spread, parameters.covariances[k]
+        variances, axes = np.linalg.eigh(shape / np.outer(units, units))
+        return np.sqrt(variances[-1]) * axes[:, -1] * units
+    units, sample = np.sqrt(parameters.covariances[k]), points.sample(_SAMPLE)
+    shares = np.empty((len(sample), len(parameters.weights)))
+    outputs = PointOutputs(responsibilities=shares)
+    CPU.evaluate_mixture(sample, None, parameters.components(), outputs, None)
+    pulls = np.sqrt(shares[:, k, None] / max(shares[:, k].sum(), 1))
+    _, deviations, axes = np.linalg.svd(pulls * (sample - parameters.means[k]) / units, False)
+    return deviations[0] * axes[0] * units
+
+
+def respawned(parameters: Parameters, spare: list[int], points: Points) -> Parameters:
+    """Each spare component takes half of the heaviest one."""
+    weights, means, covariances = parameters = Parameters(*map(np.array, parameters))
     weights[spare] = 0
     for k in spare:
         heaviest = int(weights.argmax())
-        shape = in_full(covariances[heaviest : heaviest + 1])[0] / np.outer(spread, spread)
-        variances, axes = np.linalg.eigh(shape)
-        shift = 0.5 * np.sqrt(variances[-1]) * axes[:, -1] * spread
+        shift = 0.5 * _widest_way(points, parameters, heaviest)
         weights[[k, heaviest]] = weights[heaviest] / 2
         means[[k, heaviest]] = means[heaviest] + shift, means[heaviest] - shift
         covariances[k] = covariances[heaviest]

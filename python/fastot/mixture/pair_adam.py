@@ -42,7 +42,7 @@ class PairObjective:
     def __init__(self, sizes: tuple[int, int], d: int, penalty: Penalty, backend: Backend):
         self.term = TransportTerm(sizes, penalty, backend)
         self.sides = self.term.sides
-        self.converged = True  # The last solve for `terms`.
+        self.missed_by = 0.0  # The last solve for `terms`.
         self._d = d
         self._diagonal = slice(1 + d, None, d + 1)
         self._identity = np.eye(d)
@@ -97,7 +97,7 @@ class PairObjective:
     def terms(self, pair: Pair, statistics: Statistics) -> tuple[float, float, float]:
         """Q0, Q1 and T."""
         q = expected_terms(statistics, pair.log_weights, pair.means, invert_lower(pair.factors))
-        value, self.converged, *_ = self.term.couple(pair.weights, pair.means, pair.factors)
+        value, self.missed_by, *_ = self.term.couple(pair.weights, pair.means, pair.factors)
         return q[self.sides[0]].sum(), q[self.sides[1]].sum(), value
 
     def gradient(self, table: Array, statistics: Statistics) -> Array:
@@ -195,4 +195,4 @@ class Adam(NamedTuple):
             )
         second = starts[1] if lock_gmm1 else objective.parameters(pair, 1)
         fitted, masses = [objective.parameters(pair, 0), second], [side.mass for side in sides]
-        return PairRun(fitted, masses, history, converged and objective.converged)
+        return PairRun(fitted, masses, history, converged and not objective.missed_by)

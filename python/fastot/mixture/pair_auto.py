@@ -95,10 +95,10 @@ class _Landscape:
         objective = statistics.log_likelihood - self.term.penalty.weight * coupling.value
         return _State(parameters, both.whiteners, factors, statistics, coupling, objective)
 
-    def step_from(self, state: _State) -> Step:
+    def step_from(self, state: _State, is_wary: bool) -> Step:
         (weights, means, covariances), whiteners, factors, statistics, coupling, _ = state
         penalty, is_locked, d = self.term.penalty, self.locked is not None, means.shape[1]
-        self.rule = self.rule._replace(floor=self._floors(state))
+        rule = self.rule._replace(floor=self._floors(state))
         mean_pull, factor_pull = self.term.pulls(coupling, means, factors)
         curvature = Curvature(
             weights, statistics.mass, factors, factor_pull, coupling, penalty.weight, is_locked
@@ -106,6 +106,8 @@ class _Landscape:
         turn, mass = curvature.to_axes, statistics.mass[:, None, None]
         roots, whiteners = factors @ turn.mT, turn @ whiteners
         first, second = whitened(statistics, means, whiteners)
+        if is_wary:
+            curvature.allow_for(second)
         mean_slopes = first + roots.mT @ mean_pull[:, :, None]
         shift = mean_slopes / curvature.of_means
         # The covariance's gradient is taken at the new mean, as EM's is.
@@ -128,14 +130,13 @@ class _Landscape:
             fall = -np.linalg.eigvalsh(vector[:, 1 + d :].reshape(factors.shape))[:, :1]
             shares = np.maximum(weights + vector[:, 0], np.minimum(best, weights / 4))
             shifted = means + transform(factors, vector[:, 1 : 1 + d])
-            return self.admit(
-                Parameters(shares, shifted, moved(vector / np.maximum(fall / 0.99, 1)))
-            )
+            shapes = moved(vector / np.maximum(fall / 0.99, 1))
+            return self.admit(Parameters(shares, shifted, shapes), rule)
 
         precondition: Callable[[Array], Array] = curvature.divide
         vector = precondition(gradient)
-        if not self.rule.holds(moved(vector)):
-            floor = _Floor(self.rule, covariances, state.whiteners, vector)
+        if not rule.holds(moved(vector)):
+            floor = _Floor(rule, covariances, state.whiteners, vector)
             precondition = floor.confine(curvature.divide)
             vector = precondition(gradient) + floor.descent
             gradient = floor.along(gradient) + floor.descent * mass[:, 0] / 2
@@ -169,16 +170,18 @@ class _Landscape:
         partners = np.r_[plan @ thinnest[right] / plan.sum(1), thinnest[left] @ plan / plan.sum(0)]
         return np.maximum(is_hollow * np.minimum(thinnest, partners / 4), DEFAULT_FLOOR)
 
-    def admit(self, parameters: Parameters) -> Parameters:
+    def admit(self, parameters: Parameters, rule: CovarianceRule) -> Parameters:
         weights, means, covariances = parameters
-        covariances = self.rule.floored((covariances + covariances.mT) / 2)
+        covariances = rule.floored((covariances + covariances.mT) / 2)
         settled = Parameters(self._normalised(weights), means, covariances)
         for array, given in zip(settled, self.locked or (), strict=False):
             array[self.term.sides[1]] = given
         return settled
 
     def rise(self, state: _State, trial: _State) -> float:
-        return trial.objective - state.objective
+        # A solve that ends early puts T too low.
+        is_sound = trial.coupling.missed_by <= max(1e-3, 10 * state.coupling.missed_by)
+        return trial.objective - state.objective if is_sound else -np.inf
 
 
 def fit_by_newton_steps(
@@ -193,7 +196,7 @@ def fit_by_newton_steps(
     landscape = _Landscape(clouds, starts, penalty, lock_gmm1)
     sides, history = landscape.term.sides, []
     before = landscape.evaluate(
-        landscape.admit(Parameters(*map(np.concatenate, zip(*starts, strict=True))))
+        landscape.admit(Parameters(*map(np.concatenate, zip(*starts, strict=True))), landscape.rule)
     )
 
     def record(state: _State) -> None:
@@ -207,4 +210,4 @@ def fit_by_newton_steps(
     state, converged = ascend(landscape, before, tol, max_iter, record)
     fitted = [Parameters(*(array[side] for array in state.parameters)) for side in sides]
     masses = [state.statistics.mass[side] for side in sides]
-    return PairRun(fitted, masses, history, converged and state.coupling.converged)
+    return PairRun(fitted, masses, history, converged and not state.coupling.missed_by)

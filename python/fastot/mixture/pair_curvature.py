@@ -32,7 +32,7 @@ class Curvature:
         self._directions, deviations, self.to_axes = np.linalg.svd(factors)
         self._weights = np.maximum(weights, 1e-12)[:, None]
         mass, variances = np.maximum(mass[:, None], 1e-9 * self._weights), deviations**2
-        flow = 2 * strength * coupling.plan
+        self._mass, flow = mass, 2 * strength * coupling.plan
         springs = both_sums(flow)[:, None] * variances + 1e-200
         # A wider partner bends a shape more than the shape's own width says.
         wider = diagonals(self.to_axes @ factors.mT @ factor_pull @ self.to_axes.mT).clip(0)
@@ -52,6 +52,11 @@ class Curvature:
             scale = (inertia + links.sum(1) * (1 + 1e-13)) ** -0.5
             scales = scale[:, None] * scale
             self._together = scales * np.linalg.inv(np.eye(len(mass)) - scales * links)
+
+    def allow_for(self, second: Array) -> None:
+        """Points that lie far outside their component bend Q more than EM's curvature says."""
+        excess = (diagonals(second) - self._mass).clip(0)
+        self.of_shapes += (excess[:, None] + excess[:, :, None]) / 2
 
     def off_axes(self, weights: Array, means: Array, shapes: Array) -> Array:
         """A vector with a row for each component, from its parts on the axes."""

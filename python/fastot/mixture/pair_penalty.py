@@ -28,7 +28,7 @@ class Penalty(NamedTuple):
 
 class Coupling(NamedTuple):
     value: float
-    converged: bool
+    missed_by: float  # The marginal error, or 0 if the solve converged.
     cost: Array
     gaps: Array  # The shapes' part of the cost.
     plan: Array
@@ -80,14 +80,14 @@ class TransportTerm:
         if problem.reg:
             log_weights = np.log(np.maximum(weights, 1e-300))
             exponents = (f[:, None] + g - cost) / problem.reg
-            plan = np.exp(np.minimum(exponents + log_weights[left, None] + log_weights[right], 700))
+            plan = np.exp(np.minimum(exponents + log_weights[left, None] + log_weights[right], 1))
         else:
             plan = np.empty((len(a), len(b)))
             request = PlanRequest(PlanOp.ENTRIES, False, f, g, None, len(b), plan, None)
             read_sparse_plan(problem, solution, request)
         potentials = np.concatenate([f, g])
         return Coupling(
-            float(solution.value), not summary.missed, cost, gaps, plan, potentials, rotations
+            float(solution.value), summary.worst_error, cost, gaps, plan, potentials, rotations
         )
 
     def weight_slopes(self, coupling: Coupling, weights: Array) -> Array:

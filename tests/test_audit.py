@@ -1,0 +1,63 @@
+"""A slice of audit.py, and what must not change a random problem's answer."""
+
+import numpy as np
+import pytest
+
+import audit
+import fastot
+from random_problems import random_case
+
+
+@pytest.mark.parametrize("block", range(4))
+@pytest.mark.heavy
+def test_random_hard_problems(api, block):
+    seeds = {"cpu": range(1200), "numpy": range(1, 23), "cuda": range(1, 400)}[api.backend]
+    for seed in seeds[block::4]:
+        try:
+            audit.check_problem(seed, api.backend)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+
+
+@pytest.mark.parametrize("seed", [*range(40), 20050, 20125, 20375])
+def test_random_fits(seed):
+    audit.check_fit(seed)
+
+
+# The later ones have components that outliers have stretched a thousand times.
+@pytest.mark.parametrize("seed", [*range(12), 105, 20163, 20328, 20387, 21227, 21304])
+def test_random_pair_fits(seed):
+    audit.check_pair_fit(seed)
+
+
+def _variants(case, rng):
+    """Each is the same problem put another way: its arrays, options, and the value's unit."""
+    x, y, a, b = case.arrays
+    options, order = case.options, rng.permutation(len(x))
+    rhos = np.broadcast_to(options["unbalanced"] or np.inf, 2)
+    unit = {"sqeuclidean": 1024.0**2, "cosine": 1}.get(options["metric"], 1024.0)
+    far = np.full((3, x.shape[1]), 1e6 * np.abs(x).max(), x.dtype)
+    yield (x[order], y, a[order], b), {}, 1
+    yield (y, x, b, a), {"unbalanced": rhos[::-1]}, 1
+    yield (
+        (1024 * x, 1024 * y, a, b),
+        {"reg": unit * options["reg"], "unbalanced": unit * rhos},
+        unit,
+    )
+    yield (np.r_[far, x], np.r_[y, -far], np.r_[0, 0, 0, a], np.r_[b, 0, 0, 0]), {}, 1
+    yield (np.stack([x, x[order]]), y, np.stack([a, a[order]]), b), {}, 1
+    yield (np.asfortranarray(x), np.repeat(y, 2, 1)[:, ::2], a, b), {}, 1
+    if options["metric"] != "cosine":
+        yield (np.float64(x) - x[0], np.float64(y) - x[0], a, b), {}, 1
+
+
+@pytest.mark.parametrize("block", range(4))
+@pytest.mark.heavy
+def test_order_sides_units_padding_batches_strides_and_shifts(native, rng, block):
+    cases = [random_case(seed, 150) for seed in range(7000 + block, 7120, 4)]
+    for case in (case for case in cases if case.has_points):
+        result = case.solve(backend=native.backend)
+        reach = 2 * case.tol * ((case.cost.max() + result.reg) * result.mass + abs(result.value))
+        for k, (arrays, changes, unit) in enumerate(_variants(case, rng)):
+            other = fastot.solve_sample(*arrays, **case.options | changes, backend=native.backend)
+            assert abs(other.value / unit - result.value).max() <= reach, (k, case.description)

@@ -1,0 +1,128 @@
+"""Each special path of the CPU kernels, at sizes that reach it, against the definitions."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastot
+from oracle import METRICS, audit_result, costs
+
+TOLERANCES = {np.float32: 1e-4, np.float64: 1e-6}
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("n", "m", "d"), [(3, 5, 24), (67, 130, 97), (131, 6, 513)])
+def test_wide_clouds(rng, dtype, metric, n, m, d):
+    x, y = (np.asarray(100 + rng.normal(size=(k, d)), dtype) for k in (n, m))
+    x[1], a = y[0], np.r_[0, np.ones(n - 1)] / (n - 1)
+    cost = costs(x, y, metric)
+    # From the loosest to the tightest, the costs are summed and kept in ever wider types.
+    for share, tol in (0.3, 1e-3), (0.01, 1e-4), (1e-3, TOLERANCES[dtype] / 2):
+        result = fastot.solve_sample(x, y, a, reg=share * cost.mean(), metric=metric, tol=tol)
+        assert audit_result(result, cost, a).marginal_error <= tol
+    plain = fastot.solve_sample(x, y, a, reg=result.reg, metric=metric, backend="numpy")
+    plain._solution = result._solution
+    values = rng.normal(size=(m, 300))
+    for read in (
+        lambda r: r.plan,
+        lambda r: r.grad_x,
+        lambda r: r.grad_y,
+        lambda r: r.map(),
+        lambda r: r.apply(values),
+        lambda r: r.average(values[:, :3]),
+        lambda r: r.top_k(2)[1],
+    ):
+        expected = read(plain)
+        assert_allclose(read(result), expected, rtol=1e-5, atol=1e-6 * np.abs(expected).max())
+
+
+def test_wide_clouds_in_pairs_and_against_themselves(rng, dtype):
+    x, y = rng.normal(size=(2, 150, 120)).astype(dtype)
+    cross, first, second = (
+        fastot.solve(costs(*pair), reg=50).value for pair in ((x, y), (x, x), (y, y))
+    )
+    expected = pytest.approx(cross - (first + second) / 2, rel=1e-5)
+    assert fastot.divergence_sample(x, y, reg=50).value == expected
+    assert fastot.pairwise_sample([x], [y], reg=50, debias=True).value.item() == expected
+
+
+@pytest.mark.parametrize("reg", [0, 1])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_bad_wide_points_are_refused(rng, dtype, reg, bad):
+    x, y = rng.normal(size=(2, 3, 40, 100)).astype(dtype)
+    x[2, 5, 99] = bad
+    for clouds in (x, y), (x[2], y[2]):
+        with pytest.raises(ValueError, match=r"x\[5, 99\] is"):
+            fastot.solve_sample(*clouds, reg=reg)
+    with pytest.raises(ValueError, match=r"points\[5, 99\] is"):
+        fastot.solve_sample(y[0], y[1], reg=1).map(x[2])
+
+
+@pytest.mark.parametrize("unit", [1e-22, 1e19])
+@pytest.mark.parametrize("metric", METRICS)
+def test_wide_points_whose_squares_leave_float32(rng, metric, unit):
+    x, y = np.float32(unit * rng.normal(size=(2, 40, 100)))
+    cost = costs(x, y, metric)
+    result = fastot.solve_sample(x, y, reg=0.05 * cost.mean(), metric=metric)
+    assert audit_result(result, cost).marginal_error <= 1e-4
+
+
+@pytest.mark.parametrize("unbalanced", [None, 3.0])
+@pytest.mark.parametrize(("n", "m"), [(20_001, 3), (9000, 100), (5, 17_000)])
+def test_oblong_problems(rng, dtype, n, m, unbalanced):
+    cost, a = rng.random((n, m)).astype(dtype), rng.random(n) * (rng.random(n) < 0.7)
+    a /= a.sum()
+    result = fastot.solve(cost, a, reg=0.01, unbalanced=unbalanced)
+    assert audit_result(result, cost, a, None, unbalanced).marginal_error <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("unbalanced", [None, 0.5])
+@pytest.mark.parametrize("kind", ["apart", "near", "tails"])
+def test_sharp_plans_are_swept_sparsely(rng, dtype, kind, unbalanced):
+    x = rng.standard_t(2 if kind == "tails" else 100, (401, 5))
+    y = x[:390] + 0.01 * rng.normal(size=(390, 5)) if kind == "near" else rng.normal(size=(390, 5))
+    x, y, b = x.astype(dtype), y.astype(dtype), rng.gamma(1, size=390) * (np.arange(390) % 9 > 0)
+    result = fastot.solve_sample(x, y, None, b / b.sum(), reg=2e-3, unbalanced=unbalanced)
+    found = audit_result(result, costs(x, y), None, b / b.sum(), unbalanced)
+    assert found.marginal_error <= TOLERANCES[dtype]
+
+
+def check_exact(result, cost, a, b):
+    plan, slack = result.plan, cost - result.potential_a[:, None] - result.potential_b
+    assert_allclose(plan.sum(1), a, atol=1e-14)
+    assert_allclose(plan.sum(0), b, atol=1e-14)
+    assert slack[(a[:, None] > 0) | (b > 0)].min() > -1e-10
+    assert abs(slack[plan > 0]).max() < 1e-10
+    assert result.value == pytest.approx(np.vdot(plan, cost))
+    assert a @ result.potential_a == pytest.approx(b @ result.potential_b)
+    # A point without weight has the potential that a speck would.
+    assert_allclose(slack[a == 0][:, b > 0].min(1), 0, atol=1e-10)
+    assert_allclose(slack[a > 0][:, b == 0].min(0), 0, atol=1e-10)
+
+
+@pytest.mark.parametrize("metric", METRICS[:2])
+@pytest.mark.parametrize("d", [1, 2])
+def test_exact_plans_with_ties_and_empty_points(rng, metric, d):
+    for _ in range(100):
+        n, m = rng.integers(1, 90, 2)
+        x, y = (rng.normal(size=(k, d)).round(rng.choice([0, 9])) for k in (n, m))
+        top = rng.choice([2, 2, 5, 1000])
+        a, b = (np.r_[1, rng.integers(top, size=k - 1)] for k in (n, m))
+        a = a * np.where(rng.random(n) < 0.1, 1e-25, 1) ** (np.arange(n) > 0)
+        a, b = a / a.sum(), b / b.sum()
+        check_exact(
+            fastot.solve_sample(x, y, a, b, reg=0, metric=metric), costs(x, y, metric), a, b
+        )
+
+
+def test_a_line_is_sorted_in_linear_memory(rng):
+    x, y = rng.standard_cauchy((2, 300_000))
+    result = fastot.solve_sample(x, y, reg=0, metric="euclidean")
+    assert result.value == pytest.approx(np.abs(np.sort(x) - np.sort(y)).mean(), rel=1e-11)
+    assert (result.top_k(1)[0][np.argsort(x), 0] == np.argsort(y)).all()
+
+
+def test_a_wide_gap_on_a_line_takes_no_digits_from_the_potentials():
+    x = np.array([0, 1, 1e9, 1e9 + 1])
+    result = fastot.solve_sample(x, x + 0.5, reg=0)
+    assert result.value == 0.25 and np.abs(result.potential_a).max() < 1
