@@ -188,7 +188,10 @@ def em(dice: Dice) -> Contest:
 
 def default_fit(dice: Dice) -> Contest:
     d, k = dice.size("d", 1, 40), dice.size("K", 2, 16)
-    return mixture_contests.default_fit(dice.size("n", 10 * k * d, 3e7 / k / (50 + d * d)), d, k)
+    n = dice.size("n", 10 * k * d, 3e7 / k / (50 + d * d))
+    # scikit-learn stops far sooner than fastot's default, and only its likelihood is to be reached.
+    settings = {"tol": 0.1}, {"tol": 0.01}, {"tol": 0.01, "n_init": 3}, {"n_init": 10}
+    return mixture_contests.default_fit(n, d, k, settings)
 
 
 def pair_fit(dice: Dice) -> Contest:

@@ -159,7 +159,7 @@ def em_steps(d: int, k: int, kind: str) -> Contest:
     return Contest(make, {"fastot": fastot_em, "scikit-learn": sklearn_em}, 1e-2, 3)
 
 
-def default_fits(clouds: list[tuple[np.ndarray, int]], library: str) -> Entry:
+def default_fits(clouds: list[tuple[np.ndarray, int]], library: str, **options: Any) -> Entry:
     """The error is the median over the clouds of how far it ends below scikit-learn."""
     from sklearn.mixture import GaussianMixture
 
@@ -170,7 +170,7 @@ def default_fits(clouds: list[tuple[np.ndarray, int]], library: str) -> Entry:
         return [(model.weights_, model.means_, model.covariances_) for model in models]
 
     def by_fastot() -> list[Mixture]:
-        return [_parts(fastot.fit_gmm(x, k, rng=0).gmm) for x, k in clouds]
+        return [_parts(fastot.fit_gmm(x, k, rng=0, **options).gmm) for x, k in clouds]
 
     def shortfall(fitted: list[Mixture]) -> float:
         both = zip(clouds, fitted, by_sklearn(), strict=True)
@@ -184,12 +184,15 @@ def default_fits(clouds: list[tuple[np.ndarray, int]], library: str) -> Entry:
     return Entry(by_fastot if library == "fastot" else by_sklearn, shortfall)
 
 
-def default_fit(n: int, d: int, k: int) -> Contest:
+def default_fit(n: int, d: int, k: int, settings: tuple = ({},)) -> Contest:
     def make(seed: int, scale: float) -> list[tuple[np.ndarray, int]]:
         rngs = np.random.default_rng(seed).spawn(5)
         return [(workloads.blobs(rng, round(n * scale), d), k) for rng in rngs]
 
-    contenders = {name: partial(default_fits, library=name) for name in ("fastot", "scikit-learn")}
+    contenders = {
+        "fastot": lambda clouds: (default_fits(clouds, "fastot", **own) for own in settings),
+        "scikit-learn": partial(default_fits, library="scikit-learn"),
+    }
     return Contest(make, contenders, 1e-9, 3)
 
 

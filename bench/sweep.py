@@ -1,7 +1,8 @@
 """Time random workloads beside their fastest peers, worst ratio first: python bench/sweep.py.
 
-A peer is stopped once it is sure to lose by `--enough` times, or at `--limit`. A ratio is then a
-lower bound, shown with ">"; and so it is where no peer reaches the error.
+A peer is stopped once it is sure to lose by `--enough` times, or at `--limit` if it has lost by
+three. A ratio is then a lower bound,
+ shown with ">"; and so it is where no peer reaches the error.
 """
 
 import argparse
@@ -50,7 +51,8 @@ def run(number: int, options: argparse.Namespace, earlier: Outcome | None) -> Ou
     if earlier and earlier.peer:
         return earlier._replace(seconds=own.seconds)
     # A first call is slower than the rest, by up to the 50 ms here.
-    best, peer, is_bound = min(options.enough * own.seconds + 0.05, options.limit), "none", True
+    best = min(options.enough * own.seconds + 0.05, max(options.limit, 3 * own.seconds))
+    peer, is_bound = "none", True
     for name in list(contest.contenders)[1:]:
         figures = measure_apart(contest, name, inputs, 1.2 * best + 0.05, _BUDGET)
         if figures.failure not in ("", "stopped"):

@@ -67,19 +67,28 @@ struct MixturePart {
 
   void load_block(Index first, Index count) {
     const Index d = job.d;
-    for (Index p = 0; p < kBlock; ++p) {
-      const Index point = first + smaller(p, count - 1);
-      weights[p] = p >= count ? 0 : job.sample_weight.data ? read(job.sample_weight, 0, point) : 1;
-      double* row = by_row + p * moments.width;
-      for (Index k = 0; k < d; k += kLanes<double>) {
-        const Doubles x = SimdLanes{k}.read(row_of(job.x, point), d);
-        store(row + k, x);
+    View points = row_of(job.x, first);
+    // Long rows are read in their own order first, which memory is far quicker at.
+    if (job.with_moments || d > 8) {
+      for (Index p = 0; p < count; ++p) {
+        for (SimdLanes at{0}; at.first < d; at.first += at.kCount)
+          at.set(by_row + p * moments.width, at.read(row_of(points, p), d));
+      }
+      points = {reinterpret_cast<char*>(by_row), false, moments.width, 1};
+    }
+    const View columns = transposed(points);
+    for (SimdLanes at{0}; at.first < kBlock; at.first += at.kCount) {
+      const Doubles weight =
+          job.sample_weight.data
+              ? at.read(advanced(job.sample_weight, first * job.sample_weight.column_stride), count)
+              : at.all(1);
+      at.set(weights, at.below(count) ? weight : Doubles{});
+      double* lanes = by_lane + at.first / kPointGroup * kPointGroup * d + at.first % kPointGroup;
+      for (Index k = 0; k < d; ++k) {
+        const Doubles x = at.read(row_of(columns, k), count);
+        store(lanes + k * kPointGroup, x);
         log_likelihood += x - x;  // NaN marks a point that is not finite.
       }
-    }
-    for (Index p = 0; p < kBlock; ++p) {
-      double* lanes = by_lane + p / kPointGroup * kPointGroup * d + p % kPointGroup;
-      for (Index k = 0; k < d; ++k) lanes[k * kPointGroup] = by_row[p * moments.width + k];
     }
   }
 
@@ -104,13 +113,10 @@ struct MixturePart {
   void evaluate_block(Index first, Index count) {
     job.diagonal ? write_diagonal_terms() : write_terms();
     write_table(job.terms, first, count);
-    for (Index p = 0; p < count && job.labels; ++p) {
-      Index best = 0;
-      for (Index k = 1; k < job.components; ++k) {
-        if (terms[k * kBlock + p] > terms[best * kBlock + p]) best = k;
-      }
-      job.labels[first + p] = best;
-    }
+    if (job.labels) write_labels(first, count);
+    if ((job.labels || job.terms.data) && !job.log_prob.data && !job.responsibilities.data &&
+        !job.with_moments)
+      return;
     for (Index p = 0; p < kBlock; p += kLanes<double>) {
       const Doubles log_prob = softmax(terms + p, job.components, kBlock);
       log_likelihood += load(weights + p) > 0 ? load(weights + p) * log_prob : Doubles{};
@@ -118,6 +124,18 @@ struct MixturePart {
         SimdLanes{p}.write(transposed(row_of(job.log_prob, first)), count, log_prob);
     }
     write_table(job.responsibilities, first, count);
+  }
+
+  void write_labels(Index first, Index count) const {
+    for (SimdLanes at{0}; at.first < count; at.first += at.kCount) {
+      Doubles peak = at(terms), best{};
+      for (Index k = 1; k < job.components; ++k) {
+        best = at(terms + k * kBlock) > peak ? at.all(k) : best;
+        peak = larger(at(terms + k * kBlock), peak);
+      }
+      for (Index p = at.first; p < smaller(at.first + at.kCount, count); ++p)
+        job.labels[first + p] = static_cast<Index>(best[p - at.first]);
+    }
   }
 
   void write_table(const View& table, Index first, Index count) const {

@@ -100,7 +100,8 @@ class PanelReader {
     const Index count = smaller(height_, plan.cost.n - first), m = plan.cost.m;
     const bool builds = is_wide(job_.problems), multiplies = has_wide_operand(job_);
     for (Index j = 0; builds && j < m; j += kBlockPoints)
-      costs.write_block(own.block, first, count, j, own.panel + j, columns_);
+      costs.write_block(own.block, first, count, j, smaller(kBlockPoints, m - j), own.panel + j,
+                        columns_);
     const ExactCost built =
         given_cost({reinterpret_cast<char*>(own.panel), false, columns_, 1}, count, m);
     SimdWorker worker;

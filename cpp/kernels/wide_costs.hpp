@@ -115,9 +115,8 @@ struct WideCosts {
 
   // Writes up to kBlockPoints rows and columns from (i, j) on, rounded up to whole tiles.
   template <class Real, class Stored>
-  void write_block(const CostBlock<Real>& block, Index i, Index rows, Index j, Stored* out,
-                   Index stride) const {
-    const Index columns = smaller(kBlockPoints, y.size - j);
+  void write_block(const CostBlock<Real>& block, Index i, Index rows, Index j, Index columns,
+                   Stored* out, Index stride) const {
     const Index across = groups(columns, kTileColumns), down = groups(rows, kRows);
     __builtin_memset(block.tiles, 0, across * down * kTileEntries * sizeof(Real));
     for (Index begin = 0; begin < x.d; begin += kBlockRun) {
@@ -146,17 +145,23 @@ struct WideCosts {
   // With a stride of padded(m), and the rows rounded up to kRows.
   template <class Real, class Stored>
   void write_matrix(CpuTeam& team, bool is_symmetric, Stored* matrix, Memory& memory) const {
-    const Index stride = padded(y.size), across = groups(y.size, kBlockPoints);
+    // Smaller blocks copy more, but share out better.
+    const bool has_few =
+        groups(x.size, kBlockPoints) * groups(y.size, kBlockPoints) < 2 * team.threads;
+    const Index side =
+        has_few && (team.threads > 1 || is_symmetric) ? kBlockPoints / 2 : kBlockPoints;
+    const Index stride = padded(y.size), across = groups(y.size, side);
     Arena measure{nullptr, 0};
     CostBlock<Real>(measure, x, y);
     char* scratch = memory.reserve(team.threads * measure.used);
-    team.tasks(groups(x.size, kBlockPoints) * across, [&](SimdWorker&, int slot, Index task) {
-      const Index i = task / across * kBlockPoints, j = task % across * kBlockPoints;
+    team.tasks(groups(x.size, side) * across, [&](SimdWorker&, int slot, Index task) {
+      const Index i = task / across * side, j = task % across * side;
       if (is_symmetric && j < i) return;
-      const Index rows = smaller(kBlockPoints, x.size - i);
+      const Index rows = smaller(side, x.size - i), columns = smaller(side, y.size - j);
       Arena arena{scratch + slot * measure.used, 0};
-      write_block(CostBlock<Real>(arena, x, y), i, rows, j, matrix + i * stride + j, stride);
-      for (Index c = j; is_symmetric && j > i && c < smaller(j + kBlockPoints, y.size); ++c) {
+      write_block(CostBlock<Real>(arena, x, y), i, rows, j, columns, matrix + i * stride + j,
+                  stride);
+      for (Index c = j; is_symmetric && j > i && c < j + columns; ++c) {
         for (Index r = i; r < i + rows; ++r) matrix[c * stride + r] = matrix[r * stride + c];
       }
     });

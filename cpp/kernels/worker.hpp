@@ -36,6 +36,11 @@ struct SimdLanes {
                             : load_first<double>(data + first, left);
     }
     Doubles x{};
+    if (left >= kCount) {
+      Vec<Stored, kCount * sizeof(Stored)> whole;
+      for (int lane = 0; lane < kCount; ++lane) whole[lane] = data[(first + lane) * stride];
+      return __builtin_convertvector(whole, Doubles);
+    }
     for (int lane = 0; lane < kCount; ++lane)
       x[lane] = lane < left ? data[(first + lane) * stride] : 0;
     return x;

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <climits>
@@ -40,6 +41,24 @@ void wait_until(IsOver is_over, Meanwhile meanwhile) {
   }
 }
 
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// A virtual machine may wake a thread on its waker's core, and leave it there beside an idle one.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0)
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+#else
+int current_core() { return -1; }
+void leave_core(int) {}
+#endif
+
 // The threads of one parallel region. The first leads, and offers each of the others a seat in
 // every round of tasks. It takes back a seat that is not taken in time, so it never waits for a
 // thread that is asleep or has no core.
@@ -71,6 +90,7 @@ class Crew {
   }
 
   void follow(int seat) {
+    leave_core(leading_core_);
     while (!is_dismissed_) {
       wait_until([&] { return seats_[seat].state == kOffered || is_dismissed_; }, [] {});
       if (take(seat)) work(seat);
@@ -119,6 +139,7 @@ class Crew {
 
   Monitor& monitor_;
   std::vector<Seat> seats_;
+  const int leading_core_ = current_core();
   Index count_ = 0;
   int seated_ = 0;
   Task run_ = nullptr;

@@ -130,9 +130,33 @@ struct ExactCost {
   FASTOT_STAGE void soft_minima(Team& team, const double* bias, double reg, const double* chosen,
                                 double* softmin) const {
     const ExactCost cost = *this;
+    if (m <= kMostShortColumns) {
+      team.each(n, [=] FASTOT_LAMBDA(typename Team::Lanes at) {
+        cost.soft_minima_in_lanes(at, bias, reg, chosen, softmin);
+      });
+      return;
+    }
     team.tasks(groups(n, kRows), [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index task) {
       cost.soft_minima_of_rows(worker, task * kRows, bias, reg, chosen, softmin);
     });
+  }
+
+  static constexpr int kMostShortColumns = 8;
+
+  // With a row to each lane, for rows too short to fill the lanes themselves.
+  template <class At>
+  FASTOT_WORKER void soft_minima_in_lanes(At at, const double* bias, double reg,
+                                          const double* chosen, double* softmin) const {
+    auto peak = at.all(-kInfinity), sum = at.all(0);
+    decltype(sum) gains[kMostShortColumns];
+    for (Index j = 0; j < m; ++j) {
+      swapped().rows<1>(at, j, gains + j);
+      gains[j] = bias[j] - gains[j];
+      peak = larger(peak, gains[j]);
+    }
+    for (Index j = 0; j < m; ++j) sum += at.exp((gains[j] - peak) * (1 / reg));
+    const auto found = peak > -kInfinity ? -peak - reg * at.log(sum) : at.all(kInfinity);
+    at.set(softmin, (chosen ? at(chosen) : at.all(1)) != 0 ? found : at(softmin));
   }
 
   template <class Worker>

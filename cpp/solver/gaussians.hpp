@@ -22,8 +22,9 @@ struct MixtureJob {
   View terms, responsibilities;  // (n, components)
   View log_prob;                 // (n, 1): the log of the sum of the terms' exponentials.
   Index* labels;
-  // Always written, as weighted sums over the points: log_prob; then, if `with_moments`, each
-  // component's responsibility, and its first and second moments about its row of `centres`.
+  // Always written, as weighted sums over the points: log_prob, which for terms or labels alone
+  // only says by NaN that a point is not finite; then, if `with_moments`, each component's
+  // responsibility, and its first and second moments about its row of `centres`.
   double* statistics;
   const double* centres;
   bool with_moments;

@@ -3,6 +3,7 @@
 Inside the package an array is NumPy's on the host and CuPy's on a GPU, of float32 or float64.
 """
 
+import contextlib
 import importlib
 import numbers
 import sys
@@ -248,7 +249,7 @@ def export(array: Array, origin: Origin) -> Array:
     import jax
 
     # Without this JAX would round the potentials to float32.
-    with jax.enable_x64(array.dtype == FLOAT64 or jax.config.read("jax_enable_x64")):
+    with jax.enable_x64(True) if array.dtype == FLOAT64 else contextlib.nullcontext():
         if gpu is None:
             return jax.device_put(array, jax.devices("cpu")[0])
         with Gpu(gpu).scope():

@@ -14,7 +14,7 @@ import fastot
 from fastot.arrays import Array
 from fastot.errors import as_count, as_positive
 from fastot.mixture.covariance import KINDS
-from fastot.mixture.parameters import Parameters, in_full
+from fastot.mixture.parameters import Parameters
 from fastot.mixture.start import start_around
 
 _STARTS = ("kmeans", "k-means++", "random", "random_from_data")
@@ -194,13 +194,16 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
             raise ValueError(f"means_init must have shape {(k, d)}, not {given['means'].shape}")
         if "covariances" in given:
             precisions = self._stacked(given["covariances"], k, d)
-            if not np.linalg.eigvalsh(in_full(precisions)).min() > 0:
+            if (
+                not (precisions if precisions.ndim == 2 else np.linalg.eigvalsh(precisions)).min()
+                > 0
+            ):
                 raise ValueError("precisions_init must be positive definite")
             given["covariances"] = (
                 1 / precisions if precisions.ndim == 2 else np.linalg.inv(precisions)
             )
         means = given.get("means", self.init_params.startswith("random"))
-        if "means" in given and len(np.unique(means, axis=0)) < k:
+        if "means" in given and len(given) < 3 and len(np.unique(means, axis=0)) < k:
             means = False  # Equal means would get equal shapes, and EM could never part them.
         starts = (
             start_around(x, weights, k, means, self.covariance_type, rng)._replace(**given)

@@ -274,7 +274,8 @@ class Backend(abc.ABC):
     ) -> Array:
         """Fill `out`, and return weighted sums over the points, on the host and in one vector.
 
-        First comes the log-density, NaN if a point is not finite. With `centres` there follow the
+        First comes the log-density, NaN if a point is not finite. (For terms or labels alone, it
+        may say no more than that.) With `centres` there follow the
         components' responsibilities, and their first and second moments about those.
         """
 

@@ -26,6 +26,7 @@ from fastot.memory import check_fits, host_memory
 from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regular
 from fastot.mixture.parameters import Parameters, components_of, in_full
 from fastot.mixture.rows import as_rows
+from fastot.sampling import draw
 from fastot.storage import Stored
 from fastot.transport.inputs import mass_tolerance
 
@@ -180,11 +181,17 @@ class GaussianMixture(Stored):
         """(n, d) independent draws, in float64. `rng` is a NumPy generator or a seed."""
         shape, rng = (as_count("n", n, least=0), self.dimension), np.random.default_rng(rng)
         check_fits("the sample", shape, 16, host_memory(), "draw it in parts")
-        labels = rng.choice(self.n_components, shape[0], p=self._parameters.weights)
-        points = rng.standard_normal(shape)
-        for k, (mean, root) in enumerate(zip(self._given.means, self._factors[0], strict=True)):
-            own = labels == k
-            points[own] = (points[own] * root if root.ndim == 1 else points[own] @ root.T) + mean
+        labels = draw(rng.random(shape[0]), self.n_components, self._parameters.weights)
+        points, roots = rng.standard_normal(shape), self._factors[0]
+        if roots.ndim == 2:
+            points *= roots.take(labels, 0)
+        else:
+            # Few labels sort by radix.
+            order = np.argsort(labels.astype(np.min_scalar_type(len(roots))), kind="stable")
+            ends = np.cumsum(np.bincount(labels, minlength=len(roots)))
+            for own, root in zip(np.split(order, ends), roots, strict=False):
+                points[own] = points.take(own, 0) @ root.T
+        points += self._given.means.take(labels, 0)
         return export(points, self._origin)
 
     def _as_points(self, x: Any) -> Array:
