@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(256, 1)
   BlockTeam team;
   const Index m = plan.cost.m;
   for (Index row = first + blockIdx.x * kRows; row < plan.cost.n; row += gridDim.x * kRows) {
-    const PlanRows::Group rows = plan.exponentiate(team, blockIdx.x, row);
+    const PlanRows::Group rows = plan.exponentiate(team, blockIdx.x, row, plan.cost, row);
     const Totals<kRows> mean_costs =
         plan.op == PlanOp::kPointGradient ? plan.mean_costs(team, rows) : Totals<kRows>{};
 #pragma unroll

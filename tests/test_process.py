@@ -120,6 +120,24 @@ def test_ctrl_c_ends_a_long_call(run_python, call):
     assert run_python(program) == "2.0"
 
 
+def test_a_signal_handler_may_make_a_call_and_stop_it(run_python):
+    program = """
+        import contextlib, signal, fastot
+        rng = np.random.default_rng(0)
+
+        def interlude(*_):
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with contextlib.suppress(KeyboardInterrupt):
+                fastot.solve(rng.random((4, 300, 300)), reg=0.01, tol=0, max_iter=10**9)
+
+        signal.signal(signal.SIGALRM, interlude)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        print(fastot.solve(rng.random((1000, 1000)), reg=0.05, tol=0, max_iter=1000).n_iter)
+    """
+    assert run_python(program) == "1000"
+
+
 def test_progress_is_shown_on_request(api, rng, capsys):
     api.solve(rng.random((7, 5, 5)), reg=1, progress=True)
     assert "7/7" in capsys.readouterr().err

@@ -147,7 +147,7 @@ def test_default_float32_gradients_are_near_the_tight_ones(native, rng, reg):
         return torch.autograd.grad(result.value_linear + result.map().square().mean(), x)[0]
 
     expected = gradient(x, y, tol=1e-11)
-    assert (gradient(x.float(), y.float()) - expected).norm() < 0.01 * expected.norm()
+    assert (gradient(x.float(), y.float()) - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("debias", [False, True])
@@ -373,6 +373,11 @@ def test_a_float32_mixture_follows_its_optimiser():
         losses[-1].backward()
         optimiser.step()
     assert [loss.item() for loss in losses] == pytest.approx([9, 2.25, 0.5625])
+    result = fastot.solve_gmm(gmm, target, reg=0)
+    with torch.no_grad():
+        mean += 1
+        with pytest.raises(RuntimeError, match="changed in place"):
+            result.map([0.0])
 
 
 @pytest.mark.parametrize("holder", [np.array, list])

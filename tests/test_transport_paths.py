@@ -126,3 +126,10 @@ def test_a_wide_gap_on_a_line_takes_no_digits_from_the_potentials():
     x = np.array([0, 1, 1e9, 1e9 + 1])
     result = fastot.solve_sample(x, x + 0.5, reg=0)
     assert result.value == 0.25 and np.abs(result.potential_a).max() < 1
+
+
+@pytest.mark.parametrize("place", [-1e9, 1e9])
+def test_a_far_speck_on_a_line_takes_no_digits_from_the_potentials(place):
+    x, y, b = [place, 0, 1, 2], [0.3, 1.1, 2.7], [0.4, 0.4, 0.2]
+    with_it, without = (fastot.solve_sample(x, y, [w, 0.2, 0.5, 0.3], b, reg=0) for w in (1e-30, 0))
+    assert_allclose(with_it.grad_b, without.grad_b)

@@ -17,7 +17,11 @@ class Line {
   }
 
   Line(Arena& arena, const ExactCost& cost, const Weights& a, const Weights& b)
-      : metric_(cost.metric), x_(arena, cost.x, a), y_(arena, cost.y, b), supplies_{} {
+      : metric_(cost.metric),
+        x_(arena, cost.x, a),
+        y_(arena, cost.y, b),
+        supplies_{},
+        steps_(arena.take<Step>(a.size + b.size)) {
     supplies_.reserve(arena, a.size, b.size);
   }
 
@@ -27,6 +31,7 @@ class Line {
     supplies_.count_out(x_.weights, y_.weights);
     const double value = climb();
     if (plan.is_wanted()) {
+      set_potentials();
       attach_empty(x_, y_);
       attach_empty(y_, x_);
       __builtin_memcpy(plan.rows.potential, x_.potential, x_.weights.size * sizeof(double));
@@ -74,7 +79,13 @@ class Line {
     }
   };
 
-  double cost(double p, double q) const {
+  struct Step {
+    Index i, j;
+  };
+
+  double cost(Index i, Index j) const { return cost_between(x_.points[i], y_.points[j]); }
+
+  double cost_between(double p, double q) const {
     return metric_ == Metric::kSquaredEuclidean ? (p - q) * (p - q) : fabs(p - q);
   }
 
@@ -82,17 +93,14 @@ class Line {
   double climb() {
     const Index n = x_.weights.size, m = y_.weights.size;
     const Flow *row_supply = supplies_.by_node + padded(m), *column_supply = supplies_.by_node;
-    double *f = x_.potential, *g = y_.potential, value = 0;
+    double value = 0, heaviest = 0;
     Flow moved = 0, row_end = 0, column_end = 0;
     bool is_new_row = true, is_new_column = true;
-    for (Index p = x_.next(0), q = y_.next(0), last_i = -1, last_j = -1;;) {
+    for (Index p = x_.next(0), q = y_.next(0);;) {
       const Index i = x_.order[p], j = y_.order[q];
-      const double arc = cost(x_.points[i], y_.points[j]);
       if (is_new_row) row_end += row_supply[i], x_.first_partner[i] = j;
       if (is_new_column) column_end += column_supply[j], y_.first_partner[j] = i;
       x_.last_partner[i] = j, y_.last_partner[j] = i;
-      if (is_new_row) f[i] = is_new_column ? potential_after_gap(i, j, last_i, last_j) : arc - g[j];
-      if (is_new_column) g[j] = arc - f[i];
 
       const Index next_p = x_.next(p + 1), next_q = y_.next(q + 1);
       const Flow gap = magnitude(row_end - column_end), flow = smaller(row_end, column_end) - moved;
@@ -104,26 +112,42 @@ class Line {
       const double own = smaller(is_new_row && ends_row ? x_.weights.weight[i] : kInfinity,
                                  is_new_column && ends_column ? y_.weights.weight[j] : kInfinity);
       const double share = flow > 0 && own < kInfinity ? own : 1.0 * flow / supplies_.total;
-      value += share * arc;
+      value += share * cost(i, j);
+      if (share > heaviest) heaviest = share, anchor_ = count_;
+      steps_[count_++] = {i, j};
       if (is_new_column) y_.out.attach(j, i, is_new_row ? 0 : x_.weights.mass * share);
       if (is_new_row) x_.out.attach(i, j, x_.weights.mass * share);
       if (next_p == n && next_q == m) return value;
 
-      moved += flow, last_i = i, last_j = j;
+      moved += flow;
       if ((is_new_row = ends_row)) p = next_p;
       if ((is_new_column = ends_column)) q = next_q;
     }
   }
 
-  // Where no mass crosses, the potentials are free between the two ways round the corner. Those
-  // that change alike keep their digits, however wide the gap.
-  double potential_after_gap(Index i, Index j, Index last_i, Index last_j) const {
-    const double arc = cost(x_.points[i], y_.points[j]);
-    if (last_i < 0) return arc / 2;
-    const double f = x_.potential[last_i], g = y_.potential[last_j];
-    const double most = cost(x_.points[i], y_.points[last_j]) - g;
-    const double least = arc - (cost(x_.points[last_i], y_.points[j]) - f);
-    return larger(least, smaller(most, (arc + f - g) / 2));
+  // Outwards from the heaviest step, so that a far speck at either end takes no digits from it.
+  void set_potentials() const {
+    const auto [i, j] = steps_[anchor_];
+    x_.potential[i] = y_.potential[j] = cost(i, j) / 2;
+    for (Index k = anchor_ + 1; k < count_; ++k) extend(steps_[k - 1], steps_[k]);
+    for (Index k = anchor_; k > 0; --k) extend(steps_[k], steps_[k - 1]);
+  }
+
+  void extend(Step from, Step to) const {
+    double *f = x_.potential, *g = y_.potential;
+    const double arc = cost(to.i, to.j);
+    if (to.j == from.j) {
+      f[to.i] = arc - g[to.j];
+      return;
+    }
+    if (to.i != from.i) {
+      // Where no mass crosses, the potentials are free between the two ways round the corner. Those
+      // that change alike keep their digits, however wide the gap.
+      const double most = cost(to.i, from.j) - g[from.j],
+                   least = arc - (cost(from.i, to.j) - f[from.i]);
+      f[to.i] = larger(least, smaller(most, (arc + f[from.i] - g[from.j]) / 2));
+    }
+    g[to.j] = arc - f[to.i];
   }
 
   // A speck of mass goes where that of one of its neighbours does.
@@ -133,7 +157,8 @@ class Line {
       for (const Index after = side.next(place); place < after; ++place) {
         const Index i = side.order[place];
         const auto reach = [&](Index j) {
-          return j < 0 ? kInfinity : cost(side.points[i], other.points[j]) - other.potential[j];
+          return j < 0 ? kInfinity
+                       : cost_between(side.points[i], other.points[j]) - other.potential[j];
         };
         const Index left = before < 0 ? -1 : side.last_partner[side.order[before]];
         const Index right = after == size ? -1 : side.first_partner[side.order[after]];
@@ -147,6 +172,8 @@ class Line {
   Metric metric_;
   Side x_, y_;
   Supplies supplies_;
+  Step* steps_;
+  Index count_ = 0, anchor_ = 0;
 };
 
 }  // namespace

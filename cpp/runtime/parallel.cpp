@@ -66,14 +66,15 @@ class Crew {
  public:
   Crew(int threads, Monitor& monitor) : monitor_(monitor), seats_(threads) {}
 
-  bool is_working = false;
+  // Not if a signal handler has made a call of its own in the middle of this one.
+  bool is_free_for(const Monitor& monitor) const { return !is_working_ && &monitor == &monitor_; }
 
   void lead(Index count, int threads, Task run, void* context) {
     count_ = count, run_ = run, context_ = context;
     seated_ =
         static_cast<int>(std::min<Index>({count, threads, static_cast<Index>(seats_.size())}));
     next_task_ = seated_;
-    is_working = true;
+    is_working_ = true;
     for (int seat = 1; seat < seated_; ++seat)
       seats_[seat].state.store(kOffered, std::memory_order_release);
     work(0);
@@ -85,7 +86,7 @@ class Crew {
       wait_until([&] { return seats_[seat].state == kFree; },
                  [&] { guarded([&] { monitor_.poll(); }); });
     }
-    is_working = false;
+    is_working_ = false;
     if (failure_) std::rethrow_exception(failure_);
   }
 
@@ -140,6 +141,7 @@ class Crew {
   Monitor& monitor_;
   std::vector<Seat> seats_;
   const int leading_core_ = current_core();
+  bool is_working_ = false;
   Index count_ = 0;
   int seated_ = 0;
   Task run_ = nullptr;
@@ -195,7 +197,7 @@ void run_with_threads(int threads, Monitor& monitor, void (*run)(void*), void* c
 }
 
 void run_tasks(Index count, int threads, Monitor& monitor, Task run, void* context) {
-  if (threads <= 1 || count <= 1 || (led_crew && led_crew->is_working)) {
+  if (threads <= 1 || count <= 1 || (led_crew && !led_crew->is_free_for(monitor))) {
     for (Index task = 0; task < count; ++task) run(context, 0, task);
     return;
   }

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastot.arrays import Array, Origin, Shape, export, on_host, to_host
+from fastot.arrays import FLOAT64, Array, Origin, Shape, export, on_host, to_host
 from fastot.autodiff.operation import Arrays, hidden, home_of, namespace, revealed
 from fastot.backends.interface import Backend, Problem, Solution
 from fastot.transport import divergence, inputs
 from fastot.transport.auto_reg import SHARE
 from fastot.transport.divergence import SUMMARY, Divergence
 from fastot.transport.result import Transport
+from fastot.transport.running import run
 
 STATE = len(SUMMARY)  # Its place among the outputs.
 
@@ -104,9 +105,20 @@ class Call(NamedTuple):
             parts.append(Transport(own, solution, backend, backend.origin if self.debias else home))
         return Divergence(parts, {}, home) if self.debias else parts[0]
 
-    def accuracy(self, dtype: Any) -> float:
+    def sharpened(self, result: Transport) -> tuple[Transport, float]:
+        """The result to differentiate the plan at, and the tolerance for doing so.
+
+        The plan's slopes can be hundreds of times less accurate than its marginals, which is too
+        much at float32's default tolerance.
+        """
+        problem, backend = result._problem, result._backend
         tol = 1e-9 if self.tol == "tight" else self.tol
-        return inputs.as_stopping(tol, None, dtype, 1).accuracy
+        if tol is None and self.max_iter is None and problem.reg > 0 and problem.dtype != FLOAT64:
+            stopping = inputs.as_stopping(None, None, FLOAT64, problem.reg)
+            solution = backend.new_solution(problem, problem.dtype)
+            if not run(problem, backend, stopping, result._solution.g, solution, False).missed:
+                result = Transport(problem, solution, backend, result._origin)
+        return result, inputs.as_stopping(tol, None, problem.dtype, 1).accuracy
 
 
 def batch_of(arrays: Sequence[Any], ranks: Sequence[int]) -> Shape:

@@ -70,10 +70,20 @@ def track_mixture(mixture: GaussianMixture, framework: Adapter, *given: Any) -> 
 class TrackedMixtureTransport(MixtureTransport):
     _coupling: TrackedTransport
 
+    def __init__(self, gmm0: GaussianMixture, gmm1: GaussianMixture, coupling: TrackedTransport):
+        super().__init__(gmm0, gmm1, coupling)
+        self._solved_at = self._versions()
+
+    def _versions(self) -> list[object]:
+        tracked = [gmm for gmm in (self.gmm0, self.gmm1) if isinstance(gmm, TrackedMixture)]
+        return [adapter(gmm._library).versions(gmm._arrays) for gmm in tracked]
+
     def _export(self, name: str) -> Array:
         return getattr(self._coupling, name)
 
     def _plain(self) -> MixtureTransport:
+        if self._versions() != self._solved_at:
+            raise RuntimeError("a mixture was changed in place after the solve: solve again")
         return solve_gmm(
             *(g._plain() if isinstance(g, TrackedMixture) else g for g in (self.gmm0, self.gmm1)),
             reg=float(self.reg),

@@ -202,7 +202,7 @@ class Pairwise(Operation):
         if result.reg == 0:
             yield value_gradients(result, given, cotangents[1], wanted)
         else:
-            tol = self.call.accuracy(result._problem.dtype)
+            result, tol = self.call.sharpened(result)
             yield reading_gradients(
                 result, "value_linear", given, cotangents[1], [*wanted, False], tol
             )

@@ -84,7 +84,7 @@ class Read(Operation):
     ) -> Arrays:
         result = self.call.rebuild(inputs, inputs[5], batch_of(inputs, self.ranks))
         assert isinstance(result, Transport)
-        tol = self.call.accuracy(result._problem.dtype)
+        result, tol = self.call.sharpened(result)
         return [*reading_gradients(result, self.name, inputs, cotangents[0], needed, tol), None]
 
 

@@ -141,6 +141,9 @@ def _iterate(final: _Stage, stopping: Stopping, init: Array | None) -> tuple[_Po
             if may_be_infeasible and stage.value(point) > dearest:
                 raise InfeasibleError
         g = point.g
+    # The error cannot see a light column that Newton has thrown far off, but the value can.
+    if point.error <= tol and n_iter < max_iter and (settled := final.sinkhorn(point)).error <= tol:
+        return settled, n_iter + 1
     return point, n_iter
 
 
