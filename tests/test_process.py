@@ -1,5 +1,6 @@
 """fastot is a good guest in its process."""
 
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -136,6 +137,26 @@ def test_a_signal_handler_may_make_a_call_and_stop_it(run_python):
         print(fastot.solve(rng.random((1000, 1000)), reg=0.05, tol=0, max_iter=1000).n_iter)
     """
     assert run_python(program) == "1000"
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or "LD_PRELOAD" in os.environ, reason="needs a plain Linux process"
+)
+def test_under_a_cap_on_memory_costs_are_streamed_and_the_rest_is_refused(run_python):
+    program = """
+        import resource, fastot
+        x, y = np.random.default_rng(0).normal(size=(2, 9000, 10))
+        fastot.solve_sample(x[:999], y[:999], reg=9)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 200_000_000,) * 2)
+        result = fastot.solve_sample(x, y, reg=9)
+        for too_large in lambda: result.plan, lambda: fastot.solve_sample(x, y, reg=0):
+            try:
+                too_large()
+            except MemoryError:
+                print(result.converged, result.map().shape)
+    """
+    assert run_python(program, OMP_NUM_THREADS="2").splitlines() == ["True (9000, 10)"] * 2
 
 
 def test_progress_is_shown_on_request(api, rng, capsys):

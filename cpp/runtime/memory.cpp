@@ -1,6 +1,9 @@
 #include "runtime/memory.hpp"
 
 #include <sys/mman.h>
+#ifdef FASTOT_FENCES
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <cstdlib>
 #include <new>
@@ -18,6 +21,9 @@ void Memory::release() {
 }
 
 char* Memory::reserve(Index bytes) {
+#ifdef FASTOT_FENCES
+  ASAN_UNPOISON_MEMORY_REGION(data_, capacity_);
+#endif
   if (bytes <= capacity_) return data_;
   constexpr Index kHugePage = 2 << 20;
   const bool large = bytes >= 2 * kHugePage;

@@ -17,6 +17,9 @@
 #pragma once
 
 #include <math.h>
+#ifdef FASTOT_FENCES
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "solver/problem.hpp"
 
@@ -130,7 +133,16 @@ struct Arena {
   template <class T = double>
   FASTOT_SHARED T* take(Index count) {
     T* taken = base ? reinterpret_cast<T*>(base + used) : nullptr;
-    used += groups(count * static_cast<Index>(sizeof(T)), 128) * 128;
+    const Index bytes = count * static_cast<Index>(sizeof(T));
+    used += groups(bytes, 128) * 128;
+#ifdef FASTOT_FENCES  // They let AddressSanitizer see a step from one array into the next.
+    used += 128;
+    if (base)
+      ASAN_POISON_MEMORY_REGION(taken + count,
+                                base + used - reinterpret_cast<char*>(taken + count));
+    if (base) ASAN_UNPOISON_MEMORY_REGION(taken, bytes);
+#endif
+
     return taken;
   }
 };

@@ -39,6 +39,7 @@ struct Scalars {
 FASTOT_SHARED void direct_outputs(SolveJob& job, Scalars* scalars, double* f, double* g) {
   job.f = f;
   job.g = g;
+  if (!scalars) return;  // Memory is only being measured.
   job.value = view_of(&scalars->value);
   job.mass = view_of(&scalars->mass);
   job.error = view_of(&scalars->error);

@@ -215,6 +215,11 @@ def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
     return copy if distinct is array else gpu.broadcast(copy, array.shape)
 
 
+def aligned(value: Any) -> Any:
+    """A pickle that came over a network may have its arrays at any address."""
+    return value.copy() if isinstance(value, np.ndarray) and not value.flags.aligned else value
+
+
 def to_host(array: Array) -> Array:
     if on_host(array):
         return array

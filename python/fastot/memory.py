@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import resource
 from pathlib import Path
 
 from fastot.arrays import Shape
@@ -11,9 +12,14 @@ from fastot.arrays import Shape
 _LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-@functools.cache
 def host_memory() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
+    """The machine's memory, or the container's or the process's limit if that is lower."""
+    own = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return _machine_memory() if own < 0 else min(own, _machine_memory())
+
+
+@functools.cache
+def _machine_memory() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _LIMIT_FILES:
         with contextlib.suppress(OSError, ValueError):

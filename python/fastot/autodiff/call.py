@@ -117,7 +117,7 @@ class Call(NamedTuple):
             stopping = inputs.as_stopping(None, None, FLOAT64, problem.reg)
             solution = backend.new_solution(problem, problem.dtype)
             if not run(problem, backend, stopping, result._solution.g, solution, False).missed:
-                result = Transport(problem, solution, backend, result._origin)
+                return Transport(problem, solution, backend, result._origin), stopping.tol
         return result, inputs.as_stopping(tol, None, problem.dtype, 1).accuracy
 
 

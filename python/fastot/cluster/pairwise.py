@@ -14,7 +14,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from fastot.arrays import as_floats, float_type, is_lazy, to_host
+from fastot.arrays import aligned, as_floats, float_type, is_lazy, to_host
 from fastot.backends.pairs import Pairing, PairResults
 from fastot.cluster.tasks import LazyResult, as_lazy, meta_like, one_thread, renumbering
 from fastot.transport import inputs
@@ -55,7 +55,9 @@ class _Plan:
         x, a, own_x, y, b, own_y = arrays
         with one_thread(), self._naming(*numbers):
             job = self.build(x, y, a, b, self.paired, self.options)
-            job.pairs.targets.own, job.pairs.sources.own = own_y, own_x
+            job.pairs.targets.own, job.pairs.sources.own = (
+                own and PairResults(*map(aligned, own)) for own in (own_y, own_x)
+            )
             found = job.solve(self.debias)
         return [getattr(found, name) for name in PairResults._fields]
 

@@ -12,6 +12,7 @@ from fastot.arrays import (
     Array,
     Origin,
     Shape,
+    aligned,
     as_floats,
     contiguous,
     export,
@@ -310,5 +311,9 @@ class Transport(Stored):
     def _restore(self, **state: Any) -> None:
         self._origin = stored_origin(state["library"])
         self._backend = choose_backend(state["backend"], HOST)
-        self._problem = Problem(**state["problem"])
-        self._solution = Solution(**dict.fromkeys(Solution._fields) | state["solution"])
+        problem, solution = (
+            {name: aligned(value) for name, value in state[part].items()}
+            for part in ("problem", "solution")
+        )
+        self._problem = Problem(**problem)
+        self._solution = Solution(**dict.fromkeys(Solution._fields) | solution)
