@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="with no names, all GPU workloads")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
-    parser.add_argument("--limit", type=float, default=180, help="seconds for a call")
+    parser.add_argument("--limit", type=float, default=60, help="seconds for a call")
     parser.add_argument("--no-peers", action="store_true")
 
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """Times one contender in a process of its own, which is stopped if it takes too long."""
 
+import ctypes
 import multiprocessing
 import os
 import statistics
@@ -37,6 +38,7 @@ def _resident_megabytes(field: str) -> float:
 
 def _measure(entry: Entry, budget: float, pipe: Any) -> Figures:
     """The median of the calls after the first, unless that one was long and compiled nothing."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse what was freed before the fork.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, times = _resident_megabytes("VmRSS"), []
 

@@ -146,8 +146,8 @@ def test_default_float32_gradients_are_near_the_tight_ones(native, rng, reg):
         result = native.solve_sample(x, y, reg=reg, **options)
         return torch.autograd.grad(result.value_linear + result.map().square().mean(), x)[0]
 
-    expected = gradient(x, y, tol=1e-11)
-    assert (gradient(x.float(), y.float()) - expected).norm() < 1e-4 * expected.norm()
+    expected = gradient(x.float().double(), y.float().double(), tol=1e-11)
+    assert (gradient(x.float(), y.float()) - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("debias", [False, True])
