@@ -5,6 +5,7 @@
 #include "kernels/sparse_sweep.hpp"
 #include "kernels/survey.hpp"
 #include "kernels/sweep.hpp"
+#include "kernels/tall_sweep.hpp"
 
 namespace fastot {
 namespace {
@@ -45,7 +46,7 @@ class CpuGeometry {
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
-    backwards_ = false;
+    backwards_ = was_sparse_ = false;
     sparse_.bind(cost);
     single_.source.n = double_.source.n = 0;
   }
@@ -69,6 +70,8 @@ class CpuGeometry {
 
   void sweep(const Sweep& sweep) {
     if (cost_.n * cost_.m > 1 << 16) team_.monitor.poll();
+    if (cost_.m <= ExactCost::kMostShortColumns && cost_.d <= kMostFusedDimensions)
+      return sweep_tall(team_, cost_, sweep);
     if ((was_sparse_ = sparse_.run(sweep))) return;
     sweep.precise ? run(sweep, double_) : run(sweep, single_);
     sparse_.consider(sweep);

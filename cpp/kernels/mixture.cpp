@@ -3,6 +3,7 @@
 #include "kernels/gaussian_density.hpp"
 #include "kernels/gaussian_moments.hpp"
 #include "kernels/kernels.hpp"
+#include "kernels/shuffles.hpp"
 #include "kernels/team.hpp"
 #include "solver/point_maps.hpp"
 
@@ -67,29 +68,36 @@ struct MixturePart {
 
   void load_block(Index first, Index count) {
     const Index d = job.d;
-    View points = row_of(job.x, first);
-    // Long rows are read in their own order first, which memory is far quicker at.
-    if (job.with_moments || d > 8) {
-      for (Index p = 0; p < count; ++p) {
-        for (SimdLanes at{0}; at.first < d; at.first += at.kCount)
-          at.set(by_row + p * moments.width, at.read(row_of(points, p), d));
-      }
-      points = {reinterpret_cast<char*>(by_row), false, moments.width, 1};
-    }
-    const View columns = transposed(points);
+    const View points = row_of(job.x, first);
+    const View given = advanced(job.sample_weight, first * job.sample_weight.column_stride);
+    const bool is_by_rows = job.with_moments || d > kLanes<double> / 2;
+    Doubles poison{};  // NaN marks a point that is not finite.
     for (SimdLanes at{0}; at.first < kBlock; at.first += at.kCount) {
-      const Doubles weight =
-          job.sample_weight.data
-              ? at.read(advanced(job.sample_weight, first * job.sample_weight.column_stride), count)
-              : at.all(1);
-      at.set(weights, at.below(count) ? weight : Doubles{});
+      at.set(weights, given.data ? at.read(given, count) : at.below(count) ? at.all(1) : Doubles{});
       double* lanes = by_lane + at.first / kPointGroup * kPointGroup * d + at.first % kPointGroup;
-      for (Index k = 0; k < d; ++k) {
-        const Doubles x = at.read(row_of(columns, k), count);
+      const auto keep = [&](Index k, Doubles x) {
         store(lanes + k * kPointGroup, x);
-        log_likelihood += x - x;  // NaN marks a point that is not finite.
+        poison += x - x;
+      };
+      for (Index k = 0; k < d && !is_by_rows; ++k)
+        keep(k, at.read(row_of(transposed(points), k), count));
+      if (!is_by_rows) continue;
+      double* own = by_row + at.first * moments.width;
+      for (Index p = 0; p < at.kCount; ++p) {
+        const View point = row_of(points, smaller(at.first + p, count - 1));
+        for (SimdLanes along{0}; along.first < d; along.first += at.kCount)
+          along.set(own + p * moments.width, along.read(point, d));
+      }
+      for (Index k = 0; k < d; k += at.kCount) {
+        Doubles square[kLanes<double>];
+        for (int p = 0; p < at.kCount; ++p) square[p] = load(own + p * moments.width + k);
+        transpose(square);
+        for (int j = 0; j < at.kCount; ++j) {
+          if (k + j < d) keep(k + j, square[j]);
+        }
       }
     }
+    log_likelihood += poison;
   }
 
   void write_terms() {

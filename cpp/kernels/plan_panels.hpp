@@ -61,7 +61,8 @@ class PanelReader {
   bool run(Index problem) {
     if (is_wide(job_.problems) && !costs_.bind(team_, job_.problems, problem, true)) return false;
     operand_.points = view_of(job_.values, job_.problems.batch, problem);
-    if (has_wide_operand(job_) && !operand_.measure(team_, {})) return false;
+    const bool is_checked = is_wide(job_.problems) && is_same(operand_, costs_.y);
+    if (has_wide_operand(job_) && !is_checked && !operand_.measure(team_, {})) return false;
     WideCosts costs = costs_;
     if (job_.transposed) exchange(costs.x, costs.y);
     return Status::kOk == reader_.run(problem, [&](const PlanRows& plan) {
@@ -90,20 +91,40 @@ class PanelReader {
     return PlanRows::has_operand(job.op) && job.width > 8;
   }
 
+  static bool is_same(const WideCloud& p, const WideCloud& q) {
+    return p.points.data == q.points.data && p.points.single == q.points.single &&
+           p.size == q.size && p.d == q.d && p.points.row_stride == q.points.row_stride &&
+           p.points.column_stride == q.points.column_stride;
+  }
+
+  // Calls f(scratch, k) for every k below `count`: on this slot, or on all if one panel has them.
+  template <class F>
+  void spread(int slot, Index count, F f) const {
+    const bool is_alone = rows_of(job_) <= height_;
+    parallel_tasks(count, is_alone ? team_.threads : 1, team_.monitor,
+                   [&](int other, Index k) { f(scratch_of(is_alone ? other : slot), k); });
+  }
+
+  Scratch scratch_of(int slot) const {
+    Arena arena{scratch_ + slot * scratch_bytes_, 0};
+    return Scratch(arena, *this);
+  }
+
   WideCloud widest(Index size) const {
     return {{}, size, larger(job_.problems.d, has_wide_operand(job_) ? job_.width : 0), nullptr};
   }
 
   void read_panel(const PlanRows& plan, const WideCosts& costs, int slot, Index first) const {
-    Arena arena{scratch_ + slot * scratch_bytes_, 0};
-    const Scratch own(arena, *this);
+    double* panel = scratch_of(slot).panel;
     const Index count = smaller(height_, plan.cost.n - first), m = plan.cost.m;
     const bool builds = is_wide(job_.problems), multiplies = has_wide_operand(job_);
-    for (Index j = 0; builds && j < m; j += kBlockPoints)
-      costs.write_block(own.block, first, count, j, smaller(kBlockPoints, m - j), own.panel + j,
+    spread(slot, builds ? groups(m, kBlockPoints) : 0, [&](const Scratch& own, Index block) {
+      const Index j = block * kBlockPoints;
+      costs.write_block(own.block, first, count, j, smaller(kBlockPoints, m - j), panel + j,
                         columns_);
+    });
     const ExactCost built =
-        given_cost({reinterpret_cast<char*>(own.panel), false, columns_, 1}, count, m);
+        given_cost({reinterpret_cast<char*>(panel), false, columns_, 1}, count, m);
     SimdWorker worker;
     PlanRows::Group row_groups[kBlockPoints / kRows];
     Totals<kRows> mean_costs[kBlockPoints / kRows] = {};
@@ -116,14 +137,15 @@ class PanelReader {
         plan.finish(worker, rows);
         continue;
       }
-      __builtin_memcpy(own.panel + r * columns_, rows.terms, kRows * columns_ * sizeof(double));
+      __builtin_memcpy(panel + r * columns_, rows.terms, kRows * columns_ * sizeof(double));
     }
     if (!plan.is_gradient() && !multiplies) return;
 
     const WideCloud& other = multiplies ? operand_ : costs.y;
-    for (Index begin = 0; begin < other.d; begin += kBlockRun) {
+    spread(slot, groups(other.d, kBlockRun), [&](const Scratch& own, Index run) {
+      const Index begin = run * kBlockRun;
       if (!multiplies) costs.x.copy(first, count, begin, own.block.x);
-      sum_run(own, multiplies ? Metric::kGiven : costs.metric, other, count, begin);
+      sum_run(own, panel, multiplies ? Metric::kGiven : costs.metric, other, count, begin);
       const Index length = smaller(kBlockRun, other.d - begin);
       for (Index r = 0; r < count; ++r) {
         const PlanRows::Group& rows = row_groups[r / kRows];
@@ -137,11 +159,11 @@ class PanelReader {
                                   factor));
         });
       }
-    }
+    });
   }
 
-  void sum_run(const Scratch& own, Metric metric, const WideCloud& other, Index count,
-               Index begin) const {
+  void sum_run(const Scratch& own, const double* panel, Metric metric, const WideCloud& other,
+               Index count, Index begin) const {
     const auto add = metric == Metric::kGiven       ? add_weighted<Metric::kGiven>
                      : metric == Metric::kCityblock ? add_weighted<Metric::kCityblock>
                                                     : add_weighted<Metric::kSquaredEuclidean>;
@@ -151,7 +173,7 @@ class PanelReader {
       const Index points = smaller(kBlockPoints, other.size - j);
       other.copy(j, points, begin, own.block.y);
       for (Index r = 0; r < count; r += kRows) {
-        add(own.panel + r * columns_ + j, columns_, own.block.x + r * stride, own.block.y, points,
+        add(panel + r * columns_ + j, columns_, own.block.x + r * stride, own.block.y, points,
             length, stride, own.sums + r * stride);
       }
     }

@@ -143,17 +143,25 @@ struct ExactCost {
 
   static constexpr int kMostShortColumns = 8;
 
-  // With a row to each lane, for rows too short to fill the lanes themselves.
-  template <class At>
-  FASTOT_WORKER void soft_minima_in_lanes(At at, const double* bias, double reg,
-                                          const double* chosen, double* softmin) const {
-    auto peak = at.all(-kInfinity), sum = at.all(0);
-    decltype(sum) gains[kMostShortColumns];
-    for (Index j = 0; j < m; ++j) {
+  // For rows too short to fill the lanes, with a row to each: writes bias - cost, and returns its
+  // peak.
+  template <class At, class V>
+  FASTOT_WORKER V gains_in_lanes(At at, const double* bias, V* gains) const {
+    V peak = at.all(-kInfinity);
+    for (int j = 0; j < kMostShortColumns && j < m; ++j) {
       swapped().rows<1>(at, j, gains + j);
       gains[j] = bias[j] - gains[j];
       peak = larger(peak, gains[j]);
     }
+    return peak;
+  }
+
+  template <class At>
+  FASTOT_WORKER void soft_minima_in_lanes(At at, const double* bias, double reg,
+                                          const double* chosen, double* softmin) const {
+    auto sum = at.all(0);
+    decltype(sum) gains[kMostShortColumns];
+    const auto peak = gains_in_lanes(at, bias, gains);
     for (Index j = 0; j < m; ++j) sum += at.exp((gains[j] - peak) * (1 / reg));
     const auto found = peak > -kInfinity ? -peak - reg * at.log(sum) : at.all(kInfinity);
     at.set(softmin, (chosen ? at(chosen) : at.all(1)) != 0 ? found : at(softmin));

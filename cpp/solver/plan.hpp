@@ -61,6 +61,7 @@ struct PlanReader {
         (packs.points && !p.cost.load(team, problems, problem, p.a, p.b))) {
       return Status::kBadInput;
     }
+    p.log_masses = log(p.a.mass) + log(p.b.mass);
     View g = view_of(job.g, problems.batch, problem);
     p.f = view_of(job.f, problems.batch, problem);
     if (job.transposed) {

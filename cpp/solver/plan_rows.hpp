@@ -20,7 +20,7 @@ struct PlanRows {
   PlanOp op;
   ExactCost cost;
   Weights a, b;
-  double reg;
+  double reg, log_masses;
   View f, draws, left, out;
   Index* indices;
   Index width, rank;
@@ -51,7 +51,7 @@ struct PlanRows {
     if (!f.data || (a.weight[row] == 0 && !is_raw())) return 0;
     const double exponent = (read(f, 0, row) + peak) / reg;
     if (is_raw()) return sum * exp(smaller(exponent, 600.0));
-    return sum * exp(exponent + a.log_weight[row] + log(a.mass) + log(b.mass));
+    return sum * exp(exponent + a.log_weight[row] + log_masses);
   }
 
   // A row's result from its mean of the operand; or, for a gradient, of the cost's slope. Cosine

@@ -4,6 +4,7 @@ Inside the package an array is NumPy's on the host and CuPy's on a GPU, of float
 """
 
 import contextlib
+import functools
 import importlib
 import numbers
 import sys
@@ -64,10 +65,15 @@ def _origin_of(value: Any) -> Origin | None:
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer):
             _refuse_tracked("an array")
-        importlib.import_module("fastot.autodiff.jax_adapter")  # It makes the results pytrees.
-        device = next(iter(value.devices()))
-        return Origin("jax", device.local_hardware_id if device.platform == "gpu" else None)
+        return _origin_on(value.sharding)
     return HOST
+
+
+@functools.lru_cache(maxsize=64)
+def _origin_on(sharding: Any) -> Origin:
+    importlib.import_module("fastot.autodiff.jax_adapter")  # It makes the results pytrees.
+    device = next(iter(sharding.device_set))
+    return Origin("jax", device.local_hardware_id if device.platform == "gpu" else None)
 
 
 def _check_columns(name: str, columns: list[Any], earlier: dict[Any, Any]) -> None:
