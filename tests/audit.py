@@ -22,8 +22,9 @@ from random_problems import random_case
 MOST_GAIN_LEFT = 1e-4
 
 
-def _value_tolerance(case, mass):
-    return case.tol * (case.cost[np.isfinite(case.cost)].max() + case.options["reg"]) * mass
+def _value_tolerance(case, mass, reg=None):
+    reach = case.cost[np.isfinite(case.cost)].max() + (reg or case.options["reg"])
+    return case.tol * reach * mass
 
 
 def _check_entropic(case, backend, **changes):
@@ -43,7 +44,7 @@ def _check_entropic(case, backend, **changes):
     # A stiff penalty makes far more of the plan's error than the value has.
     if case.options["unbalanced"] is None:
         mass = found.plan.sum()
-        reach = 4 * _value_tolerance(case, mass) + 1e-12 * result.reg * mass**2
+        reach = 4 * _value_tolerance(case, mass, result.reg) + 1e-12 * result.reg * mass**2
         assert np.isclose(result.value, found.primal, 1e-6, reach), (result.value, found.primal)
 
 
@@ -125,8 +126,8 @@ def check_pair_fit(seed):
     x0, x1, k, options = random_pair_fit(seed)
     fit = fastot.fit_gmm_pair(x0, x1, k, rng=seed, **options)
     assert fit.converged and fit.transport.converged and (np.diff(fit.history[:, 3]) >= 0).all()
-    level = mixture_oracle.pair_objective(x0, x1, fit, options.get("unbalanced"))
-    assert np.isclose(fit.objective, level, 1e-3, 1e-3), (fit.objective, level)
+    level, doubt = mixture_oracle.pair_objective(x0, x1, fit, options.get("unbalanced"))
+    assert np.isclose(fit.objective, level, 1e-3, 1e-3 + doubt), (fit.objective, level)
 
 
 def _attempt(task):

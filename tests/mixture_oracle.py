@@ -54,7 +54,7 @@ def gain_of_plain_em(x, gmm, kind, steps):
 
 
 def pair_objective(x0, x1, fit, unbalanced):
-    """With the transport's value checked on the plan that the fit returned."""
+    """From the plan that the fit returned, and how far that plan's error may have moved it."""
     (a, m0, c0), (b, m1, c1) = _parts(fit.gmm0), _parts(fit.gmm1)
     first, second = np.linalg.cholesky(c0)[:, None], np.linalg.cholesky(c1)
     u, _, vt = np.linalg.svd(second.mT @ first)
@@ -68,4 +68,5 @@ def pair_objective(x0, x1, fit, unbalanced):
         else:
             assert np.abs(marginal - weights).sum() < 1e-4, "the plan's marginals"
     likelihood = log_likelihood(x0, fit.gmm0) + log_likelihood(x1, fit.gmm1)
-    return likelihood - fit.weight_transport * value
+    doubt = fit.transport.marginal_error * cost.max()
+    return likelihood - fit.weight_transport * value, fit.weight_transport * doubt

@@ -82,8 +82,9 @@ def random_case(seed, largest=60, least=1):
     ]
     masses = 10 ** rng.uniform(-2, 2, 2) if rng.random() < 0.3 else np.ones(2)
     a, b = (a * masses[0]).astype(dtype), (b * masses[int(unbalanced is not None)]).astype(dtype)
-    options = {"reg": scale * sharpness, "unbalanced": unbalanced}
     cost = costs(x, y, metric)
+    # Costs of a billion times reg are past the stated limit.
+    options = {"reg": max(scale * sharpness, cost.max() / 5e8), "unbalanced": unbalanced}
     description = f"{shape} {kind} {metric} {cost.shape} d={d} {dtype.__name__} {sharpness=:.1e}"
     if rng.random() < 0.5:
         return Case((x, y, a, b), {**options, "metric": metric}, cost, description)

@@ -19,13 +19,15 @@ def test_random_hard_problems(api, block):
             raise AssertionError(f"seed {seed}") from error
 
 
-@pytest.mark.parametrize("seed", [*range(40), 20050, 20125, 20375])
+@pytest.mark.parametrize("seed", [*range(40), 20050, 20125, 20375, 1001214])
 def test_random_fits(seed):
     audit.check_fit(seed)
 
 
 # The later ones have components that outliers have stretched a thousand times.
-@pytest.mark.parametrize("seed", [*range(12), 105, 20163, 20328, 20387, 21227, 21304])
+@pytest.mark.parametrize(
+    "seed", [*range(12), 105, 20163, 20328, 20387, 21227, 21304, 1000182, 1000682]
+)
 def test_random_pair_fits(seed):
     audit.check_pair_fit(seed)
 

@@ -95,12 +95,15 @@ class _Stage(NamedTuple):
             scaled = np.linalg.solve(system * np.outer(scale, scale), scale * point.gradient)
         except np.linalg.LinAlgError:
             return point, 1
-        step = self.reg * scale * scaled
+        # A column with almost no weight may be sent anywhere.
+        step = self.reg * (scale * scaled).clip(-1 / caution, 1 / caution)
         for halvings in range(40):
             moved = self.at(point.g + step / 2**halvings)
             # The dual is concave, so it has risen all the way if it still rises here.
             if moved.gradient @ step >= 0 or moved.error < 0.9 * point.error:
-                return moved, caution / 4 if halvings == 0 else min(caution * 2**halvings, 1)
+                return moved, max(caution / 4, 1e-14) if halvings == 0 else min(
+                    caution * 2**halvings, 1
+                )
         return point, 1
 
     def value(self, point: _Point) -> float:

@@ -45,7 +45,8 @@ class CovarianceRule(NamedTuple):
     def least(self, covariances: Array) -> Array:
         """(K, 1): the floor under full covariances."""
         # Float64 cannot factorise a matrix whose eigenvalues span much more than this.
-        return np.maximum(self.floor, 1e-13 * (diagonals(covariances) / self.spread**2).sum(1))[
+        # The two bounds meet smoothly, as a step could not follow a kink.
+        return np.hypot(self.floor, 1e-13 * (diagonals(covariances) / self.spread**2).sum(1))[
             :, None
         ]
 

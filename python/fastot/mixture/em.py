@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastot.arrays import Array
-from fastot.mixture import outliers
+from fastot.mixture import outliers, splits
 from fastot.mixture.ascent import Step, ascend, step_of_em
 from fastot.mixture.covariance import CovarianceRule
 from fastot.mixture.parameters import Parameters, Statistics
@@ -95,18 +95,30 @@ class Em:
         if sample := self.points.thinned(components):
             rough = Em(sample, self.rule, max(self.tol, ROUGH_TOL), self.max_iter)
             start = rough.run(start).parameters
-        return self.run(start) if self.keeps_outliers else self.run_without_outliers(start)
+        return (
+            self.run_past_saddles(start)
+            if self.keeps_outliers
+            else self.run_without_outliers(start)
+        )
+
+    def run_past_saddles(self, start: Parameters) -> Run:
+        run = self.run(start)
+        if run.converged and (parted := splits.with_twins_parted(run.parameters, self.points)):
+            return max(run, self.run(parted), key=lambda one: one.history[-1])
+        return run
 
     def run_without_outliers(self, start: Parameters) -> Run:
-        run = self.run(start)
+        run, chances = self.run_past_saddles(start), 2
         for _ in range(outliers.MOST_ROUNDS):
             points, spare = outliers.without_captors(
                 run.points, run.parameters, run.parameters.weights
             )
+            if not spare and chances and len(points.clouds) == 1:
+                spare, chances = outliers.collapsed(points, run.parameters.weights), chances - 1
             if not spare:
                 break
-            start = outliers.respawned(run.parameters, spare, points)
-            run = replace(self, points=points).run(start)
+            start = splits.respawned(run.parameters, spare, points)
+            run = replace(self, points=points).run_past_saddles(start)
         return run
 
     def best_of(self, count: int, components: int, rng: np.random.Generator) -> Run:

@@ -10,13 +10,11 @@ from functools import partial
 import numpy as np
 
 from fastot.arrays import Array, to_host
-from fastot.backends import CPU
 from fastot.backends.interface import Backend, Components, PointOutputs
 from fastot.mixture.parameters import Parameters, diagonals
 from fastot.mixture.points import Points
 
 MOST_ROUNDS = 20
-_SAMPLE = 2048
 _FAR = 10  # Spreads from a column's median.
 
 
@@ -31,6 +29,17 @@ def _held_by(
     return [np.stack([first + held, labels[held]])]
 
 
+def _few(points: Points, components: int) -> float:
+    """Fewer points cannot give a component its covariance, and are far below its share."""
+    return min(max(points.d, 2) + 0.5, points.count / (10 * components))
+
+
+def collapsed(points: Points, mass: Array) -> list[int]:
+    """The components that have closed in on one or two points, far or not."""
+    counts = mass * points.count
+    return np.flatnonzero((counts > 0.5) & (counts < min(_few(points, len(mass)), 2.5))).tolist()
+
+
 def without_captors(
     points: Points, parameters: Parameters, mass: Array
 ) -> tuple[Points, list[int]]:
@@ -38,7 +47,7 @@ def without_captors(
 
     Such a component has one or two far points, and too few others to give it a covariance.
     """
-    few = min(max(points.d, 2) + 0.5, points.count / (10 * len(mass)))
+    few = _few(points, len(mass))
     # In a column that is mostly one value, as counts and pixels are, any other value is ordinary.
     reach = np.where(points.has_quartiles, _FAR * points.spread, np.inf)
     offsets = (parameters.means - points.median) ** 2 + diagonals(parameters.covariances)
@@ -62,34 +71,3 @@ def without_captors(
         for cloud, (rows, owners) in zip(points.clouds, far_points, strict=True)
     ]
     return points.with_clouds(clouds), np.flatnonzero(is_captor).tolist()
-
-
-def _widest_way(points: Points, parameters: Parameters, k: int) -> Array:
-    """One deviation of a component's points, along the axis on which two halves would fit best.
-
-    A diagonal shape does not show that axis, and halves that lie any other way are at a saddle.
-    """
-    if parameters.covariances.ndim == 3:
-        units, shape = points.spread, parameters.covariances[k]
-        variances, axes = np.linalg.eigh(shape / np.outer(units, units))
-        return np.sqrt(variances[-1]) * axes[:, -1] * units
-    units, sample = np.sqrt(parameters.covariances[k]), points.sample(_SAMPLE)
-    shares = np.empty((len(sample), len(parameters.weights)))
-    outputs = PointOutputs(responsibilities=shares)
-    CPU.evaluate_mixture(sample, None, parameters.components(), outputs, None)
-    pulls = np.sqrt(shares[:, k, None] / max(shares[:, k].sum(), 1))
-    _, deviations, axes = np.linalg.svd(pulls * (sample - parameters.means[k]) / units, False)
-    return deviations[0] * axes[0] * units
-
-
-def respawned(parameters: Parameters, spare: list[int], points: Points) -> Parameters:
-    """Each spare component takes half of the heaviest one."""
-    weights, means, covariances = parameters = Parameters(*map(np.array, parameters))
-    weights[spare] = 0
-    for k in spare:
-        heaviest = int(weights.argmax())
-        shift = 0.5 * _widest_way(points, parameters, heaviest)
-        weights[[k, heaviest]] = weights[heaviest] / 2
-        means[[k, heaviest]] = means[heaviest] + shift, means[heaviest] - shift
-        covariances[k] = covariances[heaviest]
-    return Parameters(weights / weights.sum(), means, covariances)

@@ -15,6 +15,7 @@ from fastot.backends.interface import Components
 from fastot.mixture.ascent import Step, ascend
 from fastot.mixture.covariance import DEFAULT_FLOOR, CovarianceRule
 from fastot.mixture.pair_curvature import Curvature
+from fastot.mixture.pair_floor import Floor
 from fastot.mixture.pair_penalty import (
     Coupling,
     PairRun,
@@ -37,35 +38,6 @@ class _State(NamedTuple):
     statistics: Statistics
     coupling: Coupling
     objective: float
-
-
-class _Floor:
-    """The directions in which a step would pass the floor. There it goes just to the floor."""
-
-    def __init__(self, rule: CovarianceRule, covariances: Array, whiteners: Array, step: Array):
-        variances, axes = np.linalg.eigh(covariances / np.outer(rule.spread, rule.spread))
-        variances = np.maximum(variances, least := rule.least(covariances))
-        axes = whiteners @ (rule.spread[:, None] * axes * np.sqrt(variances)[:, None])
-        self._start = step.shape[1] - axes[0].size
-        wanted, most = diagonals(axes.mT @ self._shapes(step, axes) @ axes), least / variances - 1
-        normals = axes * ((wanted < most) & (most > -0.99))[:, None]
-        self._projectors = normals @ normals.mT
-        self.descent = np.zeros(step.shape)
-        self.descent[:, self._start :] = (normals * most[:, None] @ normals.mT).reshape(
-            len(step), -1
-        )
-
-    def _shapes(self, vector: Array, like: Array) -> Array:
-        return vector[:, self._start :].reshape(like.shape)
-
-    def confine(self, operator: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        return lambda vector: self.along(operator(self.along(vector)))
-
-    def along(self, vector: Array) -> Array:
-        across = self._projectors @ self._shapes(vector, self._projectors) @ self._projectors
-        vector = vector.copy()
-        vector[:, self._start :] -= across.reshape(len(vector), -1)
-        return vector
 
 
 class _Landscape:
@@ -136,10 +108,10 @@ class _Landscape:
         precondition: Callable[[Array], Array] = curvature.divide
         vector = precondition(gradient)
         if not rule.holds(moved(vector)):
-            floor = _Floor(rule, covariances, state.whiteners, vector)
+            floor = Floor(rule, factors, state.whiteners, vector)
             precondition = floor.confine(curvature.divide)
             vector = precondition(gradient) + floor.descent
-            gradient = floor.along(gradient) + floor.descent * mass[:, 0] / 2
+            gradient = floor.felt(gradient) + floor.descent * mass[:, 0] / 2
         return Step(vector, gradient, precondition, reach, self._rounding(state))
 
     def _rounding(self, state: _State) -> float:
