@@ -26,7 +26,7 @@ def main() -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fastot"}
     figure, ax = plt.subplots(figsize=(7.5, 2.8), layout="tight")
     ax.bar_label(ax.barh([label for _, label in bars], [r for r, _ in bars]), fmt=" %gx")
-    ax.set(xscale="log", xlim=(1, 400), xlabel="Speed over the fastest peer, on 2 CPU cores")
+    ax.set(xscale="log", xlim=(1, 500), xlabel="Speed over the fastest peer, on 2 CPU cores")
     ax.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 

@@ -57,6 +57,8 @@ def potentials_error(task: Task, f: Any, g: Any) -> float:
         return torch.as_tensor(on_host(array), device="cuda" if on_gpu else "cpu")
 
     a, b = map(tensor, task.weights())
+    if not task.rho:  # Float32 weights' masses differ by their rounding.
+        b *= a.sum(-1, keepdim=True) / b.sum(-1, keepdim=True)
     f, g = (tensor(p).where(w > 0, -torch.inf) for p, w in ((f, a), (g, b)))
     y = None if task.y is None else tensor(task.y)
     rows, columns = torch.zeros_like(f), torch.zeros_like(g)

@@ -75,6 +75,10 @@ def test_reweighting_matches_each_cluster_with_itself(tmp_path):
     assert (tmp_path / "picture.png").stat().st_size > 1000
 
 
+def test_labels_are_carried_and_a_new_type_is_noticed():
+    assert runpy.run_path(ROOT / "examples/label_transfer.py")["main"](600) > 0.95
+
+
 def example_on_torch(name):
     pytest.importorskip("torch")
     return runpy.run_path(ROOT / "examples" / name)["main"]

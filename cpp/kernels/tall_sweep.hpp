@@ -13,7 +13,12 @@ inline void sweep_tall(CpuTeam& team, const ExactCost cost, const Sweep sweep) {
   const double sharpness = kLog2E / sweep.reg;
   const auto columns = team.sum<M>(cost.n, [=](SimdLanes at, Doubles* totals) {
     Doubles terms[M], sum{}, dot{};
-    const Doubles peak = cost.gains_in_lanes(at, sweep.bias, terms);
+    Doubles peak = at.all(-kInfinity);
+    for (int j = 0; j < M && j < cost.m; ++j) {
+      cost.swapped().rows<1>(at, j, terms + j);
+      terms[j] = sweep.bias[j] - terms[j];
+      peak = larger(peak, terms[j]);
+    }
     for (int j = 0; j < M && j < cost.m; ++j) {
       // Denormals are slow, and below the columns' floor.
       const Doubles exponent = (terms[j] - peak) * sharpness;

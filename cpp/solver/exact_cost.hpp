@@ -130,39 +130,43 @@ struct ExactCost {
   FASTOT_STAGE void soft_minima(Team& team, const double* bias, double reg, const double* chosen,
                                 double* softmin) const {
     const ExactCost cost = *this;
-    if (m <= kMostShortColumns) {
+    if (m <= kMostShortColumns) {  // Too few to fill the lanes.
       team.each(n, [=] FASTOT_LAMBDA(typename Team::Lanes at) {
         cost.soft_minima_in_lanes(at, bias, reg, chosen, softmin);
       });
       return;
     }
-    team.tasks(groups(n, kRows), [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index task) {
-      cost.soft_minima_of_rows(worker, task * kRows, bias, reg, chosen, softmin);
-    });
+    // So too where a SIMD vector of rows, and not of columns, lies side by side in memory.
+    constexpr Index kWide = sizeof(typename Team::Value) / sizeof(double);
+    const bool is_across = kWide > 1 && given() && matrix.row_stride == 1 && n >= kWide;
+    team.tasks(groups(n, is_across ? kWide : kRows),
+               [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index task) {
+                 const Index count = is_across ? kWide : kRows, first = task * count;
+                 bool any = !chosen;
+                 for (Index r = first; r < first + count && !any; ++r) any = chosen[r] != 0;
+                 if (any && is_across)
+                   cost.soft_minima_in_lanes(typename Team::Lanes{first}, bias, reg, chosen,
+                                             softmin);
+                 if (any && !is_across)
+                   cost.soft_minima_of_rows(worker, first, bias, reg, chosen, softmin);
+               });
   }
 
   static constexpr int kMostShortColumns = 8;
 
-  // For rows too short to fill the lanes, with a row to each: writes bias - cost, and returns its
-  // peak.
-  template <class At, class V>
-  FASTOT_WORKER V gains_in_lanes(At at, const double* bias, V* gains) const {
-    V peak = at.all(-kInfinity);
-    for (int j = 0; j < kMostShortColumns && j < m; ++j) {
-      swapped().rows<1>(at, j, gains + j);
-      gains[j] = bias[j] - gains[j];
-      peak = larger(peak, gains[j]);
-    }
-    return peak;
-  }
-
+  // With a row to each lane.
   template <class At>
   FASTOT_WORKER void soft_minima_in_lanes(At at, const double* bias, double reg,
                                           const double* chosen, double* softmin) const {
-    auto sum = at.all(0);
-    decltype(sum) gains[kMostShortColumns];
-    const auto peak = gains_in_lanes(at, bias, gains);
-    for (Index j = 0; j < m; ++j) sum += at.exp((gains[j] - peak) * (1 / reg));
+    auto peak = at.all(-kInfinity), sum = at.all(0), costs = sum;
+    for (int pass = 0; pass < 2; ++pass) {
+      for (Index j = 0; j < m; ++j) {
+        if (bias[j] == -kInfinity) continue;
+        swapped().rows<1>(at, j, &costs);
+        if (pass == 0) peak = larger(peak, bias[j] - costs);
+        if (pass == 1) sum += at.exp((bias[j] - costs - peak) * (1 / reg));
+      }
+    }
     const auto found = peak > -kInfinity ? -peak - reg * at.log(sum) : at.all(kInfinity);
     at.set(softmin, (chosen ? at(chosen) : at.all(1)) != 0 ? found : at(softmin));
   }
@@ -172,9 +176,7 @@ struct ExactCost {
                                          double reg, const double* chosen, double* softmin) const {
     using V = typename Worker::Value;
     using At = typename Worker::Lanes;
-    bool any = !chosen;
-    for (int r = 0; r < kRows && !any; ++r) any = chosen[first + r] != 0;
-    if (!any) return;
+
     const auto peaks = worker.template max<kRows>(padded(m), [&](At at, V* top) {
       V cost[kRows];
       rows<kRows>(at, first, cost);

@@ -186,11 +186,15 @@ class GaussianMixture(Stored):
         if roots.ndim == 2:
             points *= roots.take(labels, 0)
         else:
-            # Few labels sort by radix.
-            order = np.argsort(labels.astype(np.min_scalar_type(len(roots))), kind="stable")
+            # Each component takes a run of the draws. Few labels sort by radix.
             ends = np.cumsum(np.bincount(labels, minlength=len(roots)))
-            for own, root in zip(np.split(order, ends), roots, strict=False):
-                points[own] = points.take(own, 0) @ root.T
+            for run, root in zip(np.split(points, ends), roots, strict=False):
+                run[...] = run @ root.T
+            places = np.empty_like(labels)
+            places[np.argsort(labels.astype(np.min_scalar_type(len(roots))), kind="stable")] = (
+                np.arange(len(labels))
+            )
+            points = points.take(places, 0)
         points += self._given.means.take(labels, 0)
         return export(points, self._origin)
 
