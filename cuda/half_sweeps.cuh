@@ -45,7 +45,7 @@ struct HalfSweeps {
                            : exp2(shift - sweep.guess[row] * sharpness());
     static_cast<Real*>(shifts)[row] = has_weight ? shift : -kInfinity;
     static_cast<Real*>(factors)[row] =
-        sweep.finish_row(ThreadLane{row}, shift, sum, sweep.probe ? total : 1, true);
+        sweep.finish_row(row, shift, sum, sweep.probe ? total : 1, true);
   }
 };
 

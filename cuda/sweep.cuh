@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(T,
     sum = across_warp<Add>(scale * slots[kWarps + slot]);
     dot =
         sweep.kind == SweepKind::kProduct ? across_warp<Add>(scale * slots[2 * kWarps + slot]) : 1;
-    if (lane() == 0) sum = sweep.finish_row(ThreadLane{row}, -row_peak, sum, dot, threadIdx.x == 0);
+    if (lane() == 0) sum = sweep.finish_row(row, -row_peak, sum, dot, threadIdx.x == 0);
     const Real own_scale = power_of_two(peak - row_peak);
     Real factor = __shfl_sync(kAllLanes, sum, 0) * own_scale;
     if (sweep.kind == SweepKind::kSquares) {

@@ -144,7 +144,7 @@ struct ExactCost {
                  const Index count = is_across ? kWide : kRows, first = task * count;
                  bool any = !chosen;
                  for (Index r = first; r < first + count && !any; ++r) any = chosen[r] != 0;
-                 if (any && is_across)
+                 if (kWide > 1 && any && is_across)
                    cost.soft_minima_in_lanes(typename Team::Lanes{first}, bias, reg, chosen,
                                              softmin);
                  if (any && !is_across)

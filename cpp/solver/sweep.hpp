@@ -30,31 +30,35 @@ struct Sweep {
   double* softmin;
   double* columns;
 
-  // Rows have terms 2^((bias - cost) log2(e) / reg + shift), which add up to `sum`.
+  // For a row of terms 2^((bias - cost) log2(e) / reg + shift), with their sum and their product
+  // with the probe (or 1): the factor that they enter the columns with.
+  FASTOT_SHARED double finish_row(Index row, double shift, double sum, double dot,
+                                  bool writes) const {
+    if (weight[row] == 0) return 0;
+    const bool is_marginal = kind == SweepKind::kMarginal;
+    double mass = weight[row];
+    if (kappa > 0 || (is_marginal && writes)) {
+      const double minimum = reg * (shift * (1 / kLog2E) - log(sum));
+      if (is_marginal && writes) softmin[row] = minimum;
+      // The cap only bites when `level` is far off, and then the driver sweeps again.
+      if (kappa > 0) mass = exp(smaller(log_weight[row] - kappa * (minimum - level), 40.0));
+    }
+    return is_marginal ? mass / sum : mass * dot / (sum * sum);
+  }
+
+  // The same in two parts, for SIMD lanes of rows. A GPU's sweep has no registers for this form.
   template <class At, class V>
-  FASTOT_WORKER V minimum(At at, V shift, V sum) const {
+  V minimum(At at, V shift, V sum) const {
     return reg * (shift * (1 / kLog2E) - at.log(sum));
   }
 
-  // What their terms enter the columns with. `dot` is their product with the probe, or 1.
   template <class At, class V>
-  FASTOT_WORKER V factor(At at, V minimum, V sum, V dot) const {
-    // The cap only bites when `level` is far off, and then the driver sweeps again.
+  V factor(At at, V minimum, V sum, V dot) const {
     const V mass = kappa > 0
                        ? at.exp(smaller(at(log_weight) - kappa * (minimum - level), at.all(40)))
                        : at(weight);
     return at(weight) > 0 ? (kind == SweepKind::kMarginal ? mass / sum : mass * dot / (sum * sum))
                           : V{};
-  }
-
-  // Both, for the one row at `at`.
-  template <class At>
-  FASTOT_WORKER double finish_row(At at, double shift, double sum, double dot, bool writes) const {
-    if (at(weight) == 0) return 0;
-    writes = writes && kind == SweepKind::kMarginal;
-    const double soft_minimum = kappa > 0 || writes ? minimum(at, shift, sum) : 0;
-    if (writes) at.set(softmin, soft_minimum);
-    return factor(at, soft_minimum, sum, dot);
   }
 };
 
