@@ -152,13 +152,9 @@ class ExactSolver {
     const Index size = padded(b_.size);
     auto* buffers = reinterpret_cast<double*>(
         scratch_.reserve(team_.threads * padded(cost.m) * sizeof(double)));
-    team_.tasks(a_.size, [&](SimdWorker& worker, int slot, Index i) {
+    team_.tasks(a_.size, [&](SimdWorker&, int slot, Index i) {
       double* buffer = buffers + slot * padded(cost.m);
-      worker.each(cost.given() ? 0 : cost.m, [&](SimdLanes at) {
-        Doubles costs;
-        cost.rows<1>(at, rows_[i], &costs);
-        at.set(buffer, costs);
-      });
+      if (!cost.given()) write_cost_row(cost, rows_[i], buffer);
       const View row = cost.given() ? row_of(cost.matrix, rows_[i]) : view_of(buffer);
       for (Index j = 0; j < size; ++j)
         matrix[i * size + j] = j < b_.size ? read(row, 0, columns_[j]) : 0;

@@ -8,6 +8,15 @@
 namespace fastot {
 namespace {
 
+// With its padding.
+inline void write_cost_row(const ExactCost cost, Index i, double* row) {
+  SimdWorker().each(padded(cost.m), [&](SimdLanes at) {
+    Doubles costs;
+    cost.rows<1>(at, i, &costs);
+    at.set(row, costs);
+  });
+}
+
 // One side's outputs. Without a plan to write, they are all null.
 struct ExactSide {
   double *potential, *flows;
@@ -60,11 +69,7 @@ struct ExactPlan {
       const bool offers = lacks_columns && a.weight[i] > 0;
       if (!is_lacking && !offers) continue;
       if (i % 256 == 255) monitor.poll();
-      SimdWorker().each(size, [&](SimdLanes at) {
-        Doubles costs;
-        cost.rows<1>(at, i, &costs);
-        at.set(row, costs);
-      });
+      write_cost_row(cost, i, row);
       if (is_lacking) {
         const PricedColumn best = priced.cheapest(0, price);
         rows.attach(i, best.column, 0);

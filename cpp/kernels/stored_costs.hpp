@@ -94,7 +94,6 @@ class StoredCosts {
     const bool is_bounded = doubt(survey.highest) < 0.1;
     const double error = 1.1 * doubt(is_bounded ? survey.mean : survey.highest);
     // Costs near float32's underflow have lost the digits that the value needs.
-
     if (!(error < given.accuracy / 2) || (kSingle && survey.mean < 1e-25)) return false;
     job.accuracy -= error;
     if (job.tol > 0) job.tol -= error;
