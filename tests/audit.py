@@ -4,6 +4,7 @@ python tests/audit.py [--problems N] [--fits N] [--first SEED]; test_audit.py ru
 """
 
 import argparse
+import dataclasses
 import multiprocessing
 import sys
 import time
@@ -122,12 +123,36 @@ def check_fit(seed):
         assert gain < MOST_GAIN_LEFT, gain
 
 
+def _check_no_neighbour_is_higher(clouds, fit, rho, is_locked):
+    level, doubt = mixture_oracle.pair_objective(*clouds, fit, rho)
+
+    def gains(side, share):
+        pair = [fit.gmm0, fit.gmm1]
+        for parts in mixture_oracle.neighbours(clouds[side], pair[side], pair[1 - side], share):
+            pair[side] = fastot.GaussianMixture(*parts)
+            coupling = fastot.solve_gmm(*pair, reg=fit.reg, unbalanced=rho)
+            moved = dataclasses.replace(fit, gmm0=pair[0], gmm1=pair[1], transport=coupling)
+            other, more_doubt = mixture_oracle.pair_objective(*clouds, moved, rho)
+            yield other - level - doubt - more_doubt
+
+    for side in range(1 if is_locked else 2):
+        # A gain that lies beyond a dip belongs to another optimum.
+        for near, far in zip(gains(side, 1e-3), gains(side, 0.03), strict=True):
+            assert near <= 0 or max(near, far) < MOST_GAIN_LEFT, (near, far)
+
+
 def check_pair_fit(seed):
     x0, x1, k, options = random_pair_fit(seed)
     fit = fastot.fit_gmm_pair(x0, x1, k, rng=seed, **options)
     assert fit.converged and fit.transport.converged and (np.diff(fit.history[:, 3]) >= 0).all()
     level, doubt = mixture_oracle.pair_objective(x0, x1, fit, options.get("unbalanced"))
     assert np.isclose(fit.objective, level, 1e-3, 1e-3 + doubt), (fit.objective, level)
+    clouds = [np.delete(x, rows, 0) for x, rows in zip((x0, x1), fit.outliers, strict=True)]
+    sides = list(zip(clouds, (fit.gmm0, fit.gmm1), strict=True))
+    if all(
+        mixture_oracle.is_clear_of_the_floor(*s) and not mixture_oracle.is_hollow(*s) for s in sides
+    ):
+        _check_no_neighbour_is_higher(clouds, fit, options.get("unbalanced"), options["lock_gmm1"])
 
 
 def _attempt(task):

@@ -28,29 +28,47 @@ def log_likelihood(x, gmm):
 
 def is_clear_of_the_floor(x, gmm):
     """Whether EM without a floor has the same optimum."""
-    spread = np.float64(x).std(0) + 1e-4 * np.abs(np.float64(x)).max(0) * (np.ptp(x, axis=0) == 0)
-    if not spread.all():
+    spread = np.float64(x).std(0)
+    if not np.ptp(x, axis=0).all():
         return False
     return np.linalg.eigvalsh(_parts(gmm)[2] / np.outer(spread, spread)).min() > 1e-6
 
 
+def is_hollow(x, gmm):
+    """Whether a component has too few points for a covariance, and so a higher floor."""
+    terms = _terms(np.float64(x), *_parts(gmm))
+    return np.exp(terms - logsumexp(terms, 0)).sum(1).min() < x.shape[1] + 1
+
+
+def _em_step(x, mixture, kind):
+    terms, identity = _terms(x, *mixture), np.eye(x.shape[1])
+    shares = np.exp(terms - logsumexp(terms, 0)) + 1e-300
+    weights, shares = shares.mean(1), shares / shares.sum(1, keepdims=True)
+    offsets = x - (means := shares @ x)[:, None]
+    full = offsets.mT * shares[:, None] @ offsets
+    covariances = {
+        "full": full,
+        "diag": full * identity,
+        "spherical": np.einsum("kii->k", full)[:, None, None] * identity / len(identity),
+        "tied": np.broadcast_to(np.tensordot(weights, full, 1), full.shape),
+    }[kind]
+    return weights, means, covariances
+
+
 def gain_of_plain_em(x, gmm, kind, steps):
     x, mixture = np.float64(x), _parts(gmm)
-    identity = np.eye(x.shape[1])
     for _ in range(steps):
-        terms = _terms(x, *mixture)
-        shares = np.exp(terms - logsumexp(terms, 0)) + 1e-300
-        weights, shares = shares.mean(1), shares / shares.sum(1, keepdims=True)
-        offsets = x - (means := shares @ x)[:, None]
-        full = offsets.mT * shares[:, None] @ offsets
-        covariances = {
-            "full": full,
-            "diag": full * identity,
-            "spherical": np.einsum("kii->k", full)[:, None, None] * identity / len(identity),
-            "tied": np.broadcast_to(np.tensordot(weights, full, 1), full.shape),
-        }[kind]
-        mixture = weights, means, covariances
+        mixture = _em_step(x, mixture, kind)
     return logsumexp(_terms(x, *mixture), 0).mean() - log_likelihood(x, gmm)
+
+
+def neighbours(x, gmm, other, share):
+    """Mixtures' parts on the way to where the likelihood, or the penalty, alone would lead."""
+    own = _parts(gmm)
+    partners = ((gmm.means[:, None] - other.means) ** 2).sum(-1).argmin(1)
+    nearest = gmm.weights, other.means[partners], other.covariances[partners]
+    for end in _em_step(np.float64(x), own, "full"), nearest:
+        yield [p + share * (q - p) for p, q in zip(own, end, strict=True)]
 
 
 def pair_objective(x0, x1, fit, unbalanced):

@@ -32,6 +32,18 @@ def test_random_pair_fits(seed):
     audit.check_pair_fit(seed)
 
 
+# Needles that must turn together; an empty entry of the plan that would fall; a floor that rounding
+# blurs; a component without weight; and a locked partner at a vast cost.
+@pytest.mark.parametrize("seed", [2000349, 1044, 2001102, 2001483, 2002560, 3000688])
+def test_pair_fits_that_plain_steps_do_not_finish(seed):
+    audit.check_pair_fit(seed)
+
+
+@pytest.mark.parametrize("seed", [2017040, 2045500, 2093960])
+def test_auto_reg_is_one_that_float64_can_resolve_between_unequal_masses(seed):
+    audit.check_problem(seed)
+
+
 def _variants(case, rng):
     """Each is the same problem put another way: its arrays, options, and the value's unit."""
     x, y, a, b = case.arrays

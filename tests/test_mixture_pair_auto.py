@@ -148,3 +148,12 @@ def test_a_fixed_number_of_steps_and_a_miss(clouds, capsys):
     assert "60step" in capsys.readouterr().err
     with pytest.warns(fastot.ConvergenceWarning, match="in 2 EM steps"):
         assert not fastot.fit_gmm_pair(*clouds, 3, reg=1, max_iter=2, rng=0).converged
+
+
+def test_one_component_a_side_does_not_depend_on_units(rng):
+    x0, x1 = rng.normal(size=(2, 200, 2)) + np.array([[[0]], [[1]]])
+    fit, scaled = (
+        fastot.fit_gmm_pair(s * x0, s * x1, 1, reg="auto", unbalanced=s**2, rng=0) for s in (1, 1e4)
+    )
+    assert scaled.reg == pytest.approx(1e8 * fit.reg)
+    assert scaled.gmm0.means == pytest.approx(1e4 * fit.gmm0.means)

@@ -313,3 +313,9 @@ def test_cosine_clouds_in_nearly_one_direction_converge(api, rng, dtype, d, spre
     for reg in (1, "auto"):
         result = api.solve_sample(x, x[:, ::-1], reg=reg, metric="cosine")
         assert result.converged.all() and np.abs(result.value).max() < 1e-6
+
+
+def test_auto_reg_warns_rather_than_blur_the_costs_for_a_vast_rho():
+    with pytest.warns(fastot.ConvergenceWarning):
+        result = fastot.solve(SWAP, [1, 1], [1, 2], reg="auto", unbalanced=1e14)
+    assert result.reg == approx(0.05)

@@ -6,6 +6,7 @@ steps. What it proposes is kept only if the objective rose, and the plain step i
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from fastot.mixture.parameters import Parameters, factorise, transform
 _NEAR = 0.01  # While a plain step promises more, no quadratic model holds.
 # A leap along a narrow, curved ridge falls off it. So in a fit that has taken this many steps, a
 # few plain ones may bring it back before it is judged.
-_PATIENCE, _MOST_RETURNS = 30, 2
+PATIENCE, _MOST_RETURNS = 30, 2
 _MOST_MEMORIES = 12
 _MOST_REMEMBERED_BYTES = 1 << 28
 
@@ -32,12 +33,13 @@ S = TypeVar("S", bound=State)
 
 
 class Step(NamedTuple):
-    """An M-step. Vectors have a row for each component, as from `_change`."""
+    """An M-step. Vectors have a row for each component, as from `change`."""
 
     vector: Array
     gradient: Array
     precondition: Callable[[Array], Array]  # Takes the gradient to about the vector.
     reach: Callable[[Array], Parameters]  # Where this vector, or another, leads.
+    vector_to: Callable[[Parameters], Array]  # The vector that leads there.
     rounding: float  # A gain that may be out of float64's reach.
 
 
@@ -56,9 +58,8 @@ class Landscape(Protocol[S]):
         """How much higher the objective is at `trial`."""
 
 
-def _change(state: State, to: Parameters) -> Array:
+def change(start: Parameters, whiteners: Array, to: Parameters) -> Array:
     """A row for each component: the change in its weight, whitened mean and whitened covariance."""
-    start, whiteners = state.parameters, state.whiteners
     shapes = to.covariances - start.covariances
     shapes = whiteners**2 * shapes if shapes.ndim == 2 else whiteners @ shapes @ whiteners.mT
     means = transform(whiteners, to.means - start.means)
@@ -84,7 +85,8 @@ def _moved(start: Parameters, vector: Array) -> Parameters:
 
 def step_of_em(state: State, end: Parameters, admit: Callable[[Parameters], Parameters]) -> Step:
     """Its curvature is that of the complete log-likelihood."""
-    vector, d = _change(state, end), end.means.shape[1]
+    vector_to = partial(change, state.parameters, state.whiteners)
+    vector, d = vector_to(end), end.means.shape[1]
     weights = np.maximum(state.parameters.weights, 1e-12)
     curvature = np.empty(vector.shape)
     curvature[:] = weights[:, None]
@@ -94,7 +96,9 @@ def step_of_em(state: State, end: Parameters, admit: Callable[[Parameters], Para
     def reach(other: Array) -> Parameters:
         return end if other is vector else admit(_moved(end, other - vector))
 
-    return Step(vector, curvature * vector, lambda gradient: gradient / curvature, reach, np.inf)
+    return Step(
+        vector, curvature * vector, lambda slope: slope / curvature, reach, vector_to, np.inf
+    )
 
 
 class _Secants:
@@ -139,21 +143,28 @@ def _is_near_the_top(promise: float, gains: list[float], tol: float, is_exact: b
 
 
 def ascend(
-    landscape: Landscape[S], state: S, tol: float, max_iter: int, record: Callable[[S], object]
+    landscape: Landscape[S],
+    state: S,
+    tol: float,
+    max_iter: int,
+    record: Callable[[S], object],
+    steps: int = 0,
 ) -> tuple[S, bool]:
     """Returns the last state, and whether it converged. `record` gets the best after each E-step.
 
-    With tol=0 there are exactly `max_iter` steps, all plain.
+    With tol=0 there are exactly `max_iter` steps, all plain. `steps` have been taken already.
     """
-    secants, last, gains, steps = _Secants(), None, [np.inf], 0
-    is_wary = False
+    secants, last, gains, is_wary = _Secants(), None, [np.inf], False
     while True:
-        step, gradient, precondition, reach, rounding = landscape.step_from(state, is_wary)
+        step, gradient, precondition, reach, vector_to, rounding = landscape.step_from(
+            state, is_wary
+        )
         slope = float(np.vdot(gradient, step))
-        if slope > _NEAR or tol == 0:
+        is_patient = steps >= PATIENCE and not landscape.is_exact
+        if (slope > _NEAR and not is_patient) or tol == 0:
             secants.pairs.clear()
         elif last is not None:
-            secants.add(_change(last[0], state.parameters), last[1], gradient)
+            secants.add(last[0](state.parameters), last[1], gradient)
         direction = secants.direction(gradient, precondition) if secants.pairs else step
         promise = float(np.vdot(gradient, direction))
         if steps > 0 and tol > 0 and _is_near_the_top(promise, gains, tol, landscape.is_exact):
@@ -171,14 +182,14 @@ def ascend(
                 proposal = reach(step if share == 1 else share * step)
             trial, steps = landscape.evaluate(proposal), steps + 1
             gain = landscape.rise(state, trial)
-            for _ in range(_MOST_RETURNS * (is_leap and not landscape.is_exact)):
-                if -np.inf < gain < 0 and _PATIENCE < steps < max_iter:
+            for _ in range(_MOST_RETURNS * (is_leap and is_patient)):
+                if -np.inf < gain < 0 and steps < max_iter:
                     record(state)
                     back = landscape.step_from(trial, is_wary)
                     trial, steps = landscape.evaluate(back.reach(back.vector)), steps + 1
                     gain = landscape.rise(state, trial)
             if has_risen := gain > (slope / 8 if is_leap else 0):
-                last, state, gains = (state, gradient), trial, [*gains[-5:], gain]
+                last, state, gains = (vector_to, gradient), trial, [*gains[-5:], gain]
             record(state)
             if has_risen:
                 break

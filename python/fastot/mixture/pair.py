@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fastot.arrays import HOST, Array, common_origin
-from fastot.backends import choose_backend
+from fastot.backends import CPU, choose_backend
 from fastot.blas import single_threaded_blas
 from fastot.errors import ConvergenceWarning, as_count, as_positive
 from fastot.mixture import outliers
@@ -22,9 +22,10 @@ from fastot.mixture.pair_auto import fit_by_newton_steps
 from fastot.mixture.pair_penalty import PairRun, Penalty
 from fastot.mixture.parameters import Parameters, in_full
 from fastot.mixture.points import Points
-from fastot.mixture.transport import MixtureTransport, solve_gmm
+from fastot.mixture.transport import MixtureTransport, problem_between, solve_gmm
 from fastot.progress import step_counter
 from fastot.storage import Stored
+from fastot.transport.auto_reg import auto_reg
 from fastot.transport.inputs import as_penalties, as_reg
 from fastot.transport.solve import Reg, Unbalanced
 
@@ -85,6 +86,7 @@ class _Fitter:
     """It keeps what any start has settled: an "auto" reg, and the rows that are left out."""
 
     clouds: list[Points]
+    variance: float  # Of the pooled points.
     penalty: Penalty
     adam: Adam | None
     lock_gmm1: bool
@@ -94,8 +96,9 @@ class _Fitter:
 
     def run(self, starts: list[Parameters]) -> PairRun:
         if math.isnan(self.penalty.reg):
-            mixtures = [GaussianMixture._from(start, HOST) for start in starts]
-            self.penalty = self.penalty._replace(reg=solve_gmm(*mixtures, reg="auto").reg)
+            first, second = (GaussianMixture._from(start, HOST) for start in starts)
+            reg = auto_reg(problem_between(first, second, "auto", None, CPU), CPU, self.variance)
+            self.penalty = self.penalty._replace(reg=reg)
         fit = self.adam.fit if self.adam else fit_by_newton_steps
         options = self.lock_gmm1, self.tol, self.max_iter, self.on_step
         return fit(self.clouds, starts, self.penalty, *options)
@@ -227,7 +230,7 @@ def fit_gmm_pair(
     penalty = Penalty(weight, number, *as_penalties(unbalanced, number))
     with single_threaded_blas(), step_counter(progress) as on_step:
         options = adam if method == "adam" else None, bool(lock_gmm1), tol, max_iter, on_step
-        fitter = _Fitter(clouds, penalty, *options)
+        fitter = _Fitter(clouds, pooled.total_variance, penalty, *options)
         if isinstance(init, (GaussianMixture, tuple, list)):
             runs = [fitter.run(_given_starts(init, clouds))]
         else:

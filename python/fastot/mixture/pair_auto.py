@@ -12,8 +12,9 @@ import numpy as np
 
 from fastot.arrays import Array
 from fastot.backends.interface import Components
-from fastot.mixture.ascent import Step, ascend
+from fastot.mixture.ascent import PATIENCE, Step, ascend, change
 from fastot.mixture.covariance import DEFAULT_FLOOR, CovarianceRule
+from fastot.mixture.pair_charts import Shears, Sums, roots_in_order
 from fastot.mixture.pair_curvature import Curvature
 from fastot.mixture.pair_floor import Floor
 from fastot.mixture.pair_penalty import (
@@ -29,6 +30,8 @@ from fastot.mixture.pair_weights import best_weights
 from fastot.mixture.parameters import Parameters, Statistics, components_of, diagonals, transform
 from fastot.mixture.points import Points
 from fastot.transport.inputs import tight_tolerance
+
+_LEAST_MOVING_WEIGHT = 1e-9
 
 
 class _State(NamedTuple):
@@ -51,6 +54,7 @@ class _Landscape:
         self.term = TransportTerm(sizes, penalty, clouds[0].backend.on_host())
         self.rule = CovarianceRule(np.minimum(clouds[0].spread, clouds[1].spread))
         self.counts = np.repeat([points.count for points in clouds], sizes)
+        self.order: Array | None = None  # Of the coordinates, while steps are shears.
         self.locked = starts[1] if lock else None
         self.locked_statistics = clouds[1].statistics(starts[1].components()) if lock else None
 
@@ -72,12 +76,20 @@ class _Landscape:
         penalty, is_locked, d = self.term.penalty, self.locked is not None, means.shape[1]
         rule = self.rule._replace(floor=self._floors(state))
         mean_pull, factor_pull = self.term.pulls(coupling, means, factors)
+        if self.order is not None:
+            factors, whiteners = roots_in_order(covariances, self.order)
+            factor_pull = factor_pull @ (state.whiteners @ factors)
         curvature = Curvature(
             weights, statistics.mass, factors, factor_pull, coupling, penalty.weight, is_locked
         )
         turn, mass = curvature.to_axes, statistics.mass[:, None, None]
-        roots, whiteners = factors @ turn.mT, turn @ whiteners
-        first, second = whitened(statistics, means, whiteners)
+        roots, chart = (
+            factors @ turn.mT,
+            (Sums if self.order is None else Shears)(covariances, factors, turn),
+        )
+        first, second = whitened(statistics, means, turn @ whiteners)
+        if self.order is not None:
+            curvature.allow_for_shears(second)
         if is_wary:
             curvature.allow_for(second)
         mean_slopes = first + roots.mT @ mean_pull[:, :, None]
@@ -94,25 +106,31 @@ class _Landscape:
         if is_locked:
             gradient[self.term.sides[1]] = 0
 
-        def moved(vector: Array) -> Array:
-            return covariances + factors @ vector[:, 1 + d :].reshape(factors.shape) @ factors.mT
+        def shapes_of(vector: Array) -> Array:
+            return vector[:, 1 + d :].reshape(factors.shape)
 
         def reach(vector: Array) -> Parameters:
-            # No variance falls to under a hundredth at once.
-            fall = -np.linalg.eigvalsh(vector[:, 1 + d :].reshape(factors.shape))[:, :1]
             shares = np.maximum(weights + vector[:, 0], np.minimum(best, weights / 4))
+            # Nothing holds a component without weight, and far away its costs would swamp T.
+            vector = vector * (weights > _LEAST_MOVING_WEIGHT)[:, None]
             shifted = means + transform(factors, vector[:, 1 : 1 + d])
-            shapes = moved(vector / np.maximum(fall / 0.99, 1))
+            shapes = chart.moved(chart.limited(shapes_of(vector)))
             return self.admit(Parameters(shares, shifted, shapes), rule)
 
+        def vector_to(end: Parameters) -> Array:
+            vector = change(state.parameters, whiteners, end)
+            vector[:, 1 + d :] = chart.step_for(shapes_of(vector)).reshape(len(vector), -1)
+            return vector
+
         precondition: Callable[[Array], Array] = curvature.divide
-        vector = precondition(gradient)
-        if not rule.holds(moved(vector)):
-            floor = Floor(rule, factors, state.whiteners, vector)
+        vector, rounding = precondition(gradient), self._rounding(state)
+        if not rule.holds(chart.moved(shapes_of(vector))):
+            floor = Floor(rule, factors, whiteners, vector)
             precondition = floor.confine(curvature.divide)
             vector = precondition(gradient) + floor.descent
             gradient = floor.felt(gradient) + floor.descent * mass[:, 0] / 2
-        return Step(vector, gradient, precondition, reach, self._rounding(state))
+            rounding += floor.rounding
+        return Step(vector, gradient, precondition, reach, vector_to, rounding)
 
     def _rounding(self, state: _State) -> float:
         """T is only so precise, and a covariance that can barely be factorised is not at all."""
@@ -179,7 +197,16 @@ def fit_by_newton_steps(
         before = state
         on_step()
 
-    state, converged = ascend(landscape, before, tol, max_iter, record)
+    # A slow fit takes ever longer turns at sums and at shears: where one crawls, the other may not.
+    state, levels, limit = before, [-np.inf, -np.inf], PATIENCE if tol else max_iter
+    while True:
+        state, converged = ascend(landscape, state, tol, min(limit, max_iter), record, len(history))
+        levels.append(state.objective)
+        if converged or len(history) == max_iter or not levels[-1] > levels[-3] + tol:
+            break
+        widest_first = np.argsort(-diagonals(state.parameters.covariances).max(0))
+        landscape.order = widest_first if landscape.order is None else None
+        limit = len(history) * (2 if landscape.order is None else 6)
     fitted = [Parameters(*(array[side] for array in state.parameters)) for side in sides]
     masses = [state.statistics.mass[side] for side in sides]
     return PairRun(fitted, masses, history, converged and not state.coupling.missed_by)

@@ -12,6 +12,7 @@ from fastot.mixture.parameters import diagonals
 class Floor:
     """Attributes:
     descent: The step that goes just to the floor, in the directions in which `step` passes it.
+    rounding: How far off the floor is found, relative to itself.
     """
 
     def __init__(self, rule: CovarianceRule, factors: Array, whiteners: Array, step: Array):
@@ -22,6 +23,9 @@ class Floor:
         self._shape, self._start = factors.shape, step.shape[1] - axes[0].size
         wanted, most = diagonals(axes.mT @ self._shapes(step) @ axes), least / variances - 1
         normals = axes * ((wanted < most) & (most > -0.99))[:, None]
+        self.rounding = float(
+            1e-16 * (variances[:, -1:] / least * normals.any((1, 2))[:, None]).max()
+        )
         self._projectors = normals @ normals.mT
         self.descent = self._with_shapes(np.zeros(step.shape), normals * most[:, None] @ normals.mT)
         # Under a very wide component the floor is a share of the trace, and moves with it.

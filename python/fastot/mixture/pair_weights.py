@@ -15,7 +15,6 @@ import numpy as np
 from fastot.arrays import Array
 from fastot.mixture.pair_penalty import Coupling, Penalty, both_sums
 
-_STIFFEST = 1e7
 _LEAST = 1e-16
 _MOST_STEPS = 8
 
@@ -24,7 +23,9 @@ class _Plans:
     def __init__(self, mass: Array, cost: Array, penalty: Penalty, locked: Array | None):
         self.rows, columns = cost.shape
         self.cost, self.blur = penalty.weight * cost, penalty.weight * penalty.reg
-        rhos = np.minimum(penalty.weight * np.array(penalty.rhos), _STIFFEST)
+        # Far above the costs, but no further, as its product with a logarithm is rounded.
+        self.stiffest = min(max(1e4 * self.cost.max(), 1e7), 1e12)
+        rhos = np.minimum(penalty.weight * np.array(penalty.rhos), self.stiffest)
         self.rho, self.mass, self.locked = np.repeat(rhos, (self.rows, columns)), mass, locked
         self.tie = self.rho + self.blur
         self.ties = rhos[: 2 if locked is None else 1] + self.blur
@@ -43,17 +44,27 @@ class _Plans:
         return own[: self.rows, None] + own[self.rows :] - self.cost - self.blur * np.log(plan)
 
     def newton(self, plan: Array, marginals: Array, slopes: Array) -> Array:
-        rows, size = self.rows, len(marginals)
+        rows = self.rows
         # An entry's own curvature is that of the secant to where it would go by itself, and it
         # can go no further than 0 or the lighter of its two components.
         room = np.minimum(marginals[:rows, None], marginals[rows:])
-        steepness = np.maximum(np.abs(slopes), 1e-7)
+        steepness = np.maximum(np.abs(slopes), 1e-14 * self.stiffest)
         exponents = np.copysign(steepness, slopes) / (self.blur + 1e-200)
         give = np.minimum(plan * np.abs(np.expm1(np.minimum(exponents, 80))), room) / steepness
         held = self.rho * self.mass / (self.mass + self.tie * marginals) / marginals
         if self.locked is not None:
             held[rows:] = self.rho[rows:] / marginals[rows:]
-        # One multiplier for each marginal, and one for the total.
+        while True:
+            step = self._solve(give, held, marginals, slopes)
+            # Cutting off an empty entry's fall would upset the sums, so it is held where it is.
+            is_blocked = step < -100 * plan - 1e-14
+            if not is_blocked.any():
+                return step
+            give[is_blocked] = 0
+
+    def _solve(self, give: Array, held: Array, marginals: Array, slopes: Array) -> Array:
+        """With one multiplier for each marginal, and one for the total."""
+        rows, size = self.rows, len(marginals)
         system = np.zeros((size + 1, size + 1))
         system[:rows, rows:size] = give
         sums = system[:size, size] = both_sums(give)
@@ -93,6 +104,6 @@ def best_weights(
         plan, slopes, (marginals, found, _) = trial, ahead, moved
     # A held side takes the plan's own sums: the least gap between the sides could cost very much.
     plan = plan * (plan > _LEAST)
-    if lock_gmm1 and plans.rho[-1] == _STIFFEST:
+    if lock_gmm1 and plans.rho[-1] == plans.stiffest:
         plan *= weights[rows:] / np.maximum(plan.sum(0), 1e-300)
-    return np.where(plans.rho == _STIFFEST, both_sums(plan), found)
+    return np.where(plans.rho == plans.stiffest, both_sums(plan), found)

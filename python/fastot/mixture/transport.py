@@ -8,7 +8,7 @@ import numpy as np
 
 from fastot.arrays import HOST, Array, common_origin, export, to_host
 from fastot.backends import CPU, NUMPY, choose_backend
-from fastot.backends.interface import AffineMaps, Backend, PointOutputs
+from fastot.backends.interface import AffineMaps, Backend, PointOutputs, Problem
 from fastot.errors import as_number, check_finite
 from fastot.mixture.gaussians import Gaussians, affine_maps, w2_squared
 from fastot.mixture.model import GaussianMixture
@@ -168,6 +168,15 @@ def _costs(gmm0: GaussianMixture, gmm1: GaussianMixture, backend: Backend) -> Ar
     return np.array([paired_costs(row, second, "sqeuclidean") for row in first])
 
 
+def problem_between(
+    gmm0: GaussianMixture, gmm1: GaussianMixture, reg: Reg, unbalanced: Unbalanced, host: Backend
+) -> Problem:
+    weights = gmm0._parameters.weights, gmm1._parameters.weights
+    return make_problem(
+        "given", _costs(gmm0, gmm1, host), None, *weights, reg, unbalanced, False, host
+    )
+
+
 def solve_gmm(
     gmm0: GaussianMixture,
     gmm1: GaussianMixture,
@@ -202,10 +211,15 @@ def solve_gmm(
         if isinstance(gmm0, TrackedMixture) or isinstance(gmm1, TrackedMixture):
             return solve_gmm_tracked(gmm0, gmm1, reg, unbalanced, backend)
     host = choose_backend(backend, HOST).on_host()
-    cost = _costs(gmm0, gmm1, host)
-    weights = gmm0._parameters.weights, gmm1._parameters.weights
-    problem = make_problem("given", cost, None, *weights, reg, unbalanced, False, host)
+    problem = problem_between(gmm0, gmm1, reg, unbalanced, host)
     reg = auto_reg(problem, host) if math.isnan(problem.reg) else problem.reg
-    tol = tight_tolerance(cost, reg)
-    coupling = solve(cost, *weights, reg=reg, unbalanced=unbalanced, tol=tol, backend=host.name)
+    coupling = solve(
+        problem.x,
+        problem.a,
+        problem.b,
+        reg=reg,
+        unbalanced=unbalanced,
+        tol=tight_tolerance(problem.x, reg),
+        backend=host.name,
+    )
     return MixtureTransport(gmm0, gmm1, coupling)

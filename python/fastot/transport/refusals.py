@@ -15,7 +15,8 @@ def _where(index: Shape) -> str:
     return f" in problem {index[0] if len(index) == 1 else index}" if index else ""
 
 
-def check_problem_weights(problem: Problem, index: Shape) -> None:
+def check_problem_weights(problem: Problem, index: Shape) -> tuple[float, float]:
+    """Returns the two masses."""
     where = _where(index)
     mass_a, mass_b = (
         1.0 if w is None else check_weights(name, to_host(problem.part(w, index, 1)), where)
@@ -27,6 +28,7 @@ def check_problem_weights(problem: Problem, index: Shape) -> None:
             f"a has mass {mass_a:.8g} and b has mass {mass_b:.8g}{where}, but balanced transport "
             "needs equal masses: pass normalize=True to give each mass 1, or set unbalanced"
         )
+    return mass_a, mass_b
 
 
 def _has_weight(problem: Problem, index: Shape) -> list[Array]:
