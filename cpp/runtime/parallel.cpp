@@ -24,20 +24,19 @@ int read_cpu_quota() {
   return quota > 0 && period > 0 ? static_cast<int>(std::ceil(quota / period)) : INT_MAX;
 }
 
-// Calls `meanwhile` until `is_over`, ever more ready to let another thread have the core.
-template <class IsOver, class Meanwhile>
-void wait_until(IsOver is_over, Meanwhile meanwhile) {
+using std::chrono::microseconds;
+
+// Spins for as long as patience() says, and then sleeps by turns. It never yields, which would hand
+// any busy neighbour the core for milliseconds.
+template <class IsOver, class Patience>
+void wait_until(IsOver is_over, Patience patience) {
   for (int turn = 0; turn < 1000; ++turn) {
     if (is_over()) return;
   }
   const auto start = std::chrono::steady_clock::now();
   while (!is_over()) {
-    meanwhile();
-    if (std::chrono::steady_clock::now() - start > std::chrono::milliseconds(3)) {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    } else {
-      std::this_thread::yield();
-    }
+    if (std::chrono::steady_clock::now() - start > patience())
+      std::this_thread::sleep_for(microseconds(20));
   }
 }
 
@@ -59,6 +58,11 @@ int current_core() { return -1; }
 void leave_core(int) {}
 #endif
 
+// There is no use in spinning on the core that the awaited thread needs.
+microseconds patience_with(int core) {
+  return microseconds(core >= 0 && core == current_core() ? 0 : 3000);
+}
+
 // The threads of one parallel region. The first leads, and offers each of the others a seat in
 // every round of tasks. It takes back a seat that is not taken in time, so it never waits for a
 // thread that is asleep or has no core.
@@ -75,6 +79,7 @@ class Crew {
         static_cast<int>(std::min<Index>({count, threads, static_cast<Index>(seats_.size())}));
     next_task_ = seated_;
     is_working_ = true;
+    if (const int core = current_core(); core != leading_core_) leading_core_ = core;
     for (int seat = 1; seat < seated_; ++seat)
       seats_[seat].state.store(kOffered, std::memory_order_release);
     work(0);
@@ -84,7 +89,10 @@ class Crew {
     // Only this thread can see Ctrl-C, so it keeps looking while the others finish.
     for (int seat = 1; seat < seated_; ++seat) {
       wait_until([&] { return seats_[seat].state == kFree; },
-                 [&] { guarded([&] { monitor_.poll(); }); });
+                 [&] {
+                   guarded([&] { monitor_.poll(); });
+                   return patience_with(seats_[seat].core);
+                 });
     }
     is_working_ = false;
     if (failure_) std::rethrow_exception(failure_);
@@ -93,7 +101,9 @@ class Crew {
   void follow(int seat) {
     leave_core(leading_core_);
     while (!is_dismissed_) {
-      wait_until([&] { return seats_[seat].state == kOffered || is_dismissed_; }, [] {});
+      wait_until([&] { return seats_[seat].state == kOffered || is_dismissed_; },
+                 [&] { return patience_with(leading_core_); });
+      seats_[seat].core = current_core();
       if (take(seat)) work(seat);
     }
     ++departed_;
@@ -102,7 +112,7 @@ class Crew {
   // OpenMP's barrier would spin on a core that a follower may need.
   void dismiss(int followers) {
     is_dismissed_ = true;
-    wait_until([&] { return departed_ == followers; }, [] {});
+    wait_until([&] { return departed_ == followers; }, [] { return microseconds(100); });
   }
 
  private:
@@ -110,6 +120,7 @@ class Crew {
 
   struct alignas(128) Seat {
     std::atomic<State> state{kFree};
+    std::atomic<int> core{-1};
   };
 
   bool take(int seat) {
@@ -140,7 +151,7 @@ class Crew {
 
   Monitor& monitor_;
   std::vector<Seat> seats_;
-  const int leading_core_ = current_core();
+  std::atomic<int> leading_core_{current_core()};
   bool is_working_ = false;
   Index count_ = 0;
   int seated_ = 0;

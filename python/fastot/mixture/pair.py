@@ -104,13 +104,19 @@ class _Fitter:
         return fit(self.clouds, starts, self.penalty, *options)
 
     def run_from_scratch(self, components: int, rng: np.random.Generator) -> PairRun:
+        chances = 2
         for _ in range(outliers.MOST_ROUNDS):
             run = self.run(self._refined(self._shared_start(components, rng)))
-            sides = zip(self.clouds, run.mixtures, run.masses, strict=True)
-            found = [outliers.without_captors(*side) for side in sides] if self.tol > 0 else []
-            if not any(spare for _, spare in found):
+            sides = (
+                list(zip(self.clouds, run.mixtures, run.masses, strict=True)) if self.tol else []
+            )
+            found = [outliers.without_captors(*side) for side in sides]
+            if any(spare for _, spare in found):
+                self.clouds = [points for points, _ in found]
+            elif chances and any(_has_collapsed(*side) for side in sides):
+                chances -= 1
+            else:
                 break
-            self.clouds = [points for points, _ in found]
         return run
 
     def _shared_start(self, components: int, rng: np.random.Generator) -> Parameters:
@@ -138,6 +144,11 @@ class _Fitter:
         sides = zip(clouds, run.mixtures, strict=True)
         likelihood = sum(points.log_likelihood(mixture.components()) for points, mixture in sides)
         return likelihood - self.penalty.weight * run.history[-1][2]
+
+
+def _has_collapsed(points: Points, mixture: Parameters, mass: Array) -> bool:
+    """A component that is heavy for its partners' sake may well hold a stray point."""
+    return any(mixture.weights[k] < 2 * mass[k] for k in outliers.collapsed(points, mass))
 
 
 def _given_starts(init: Any, clouds: list[Points]) -> list[Parameters]:
