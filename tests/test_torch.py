@@ -436,3 +436,16 @@ def test_an_empty_batch_and_a_plot_of_a_tracked_result():
     x = torch.randn(4, 2, requires_grad=True)
     assert fastot.solve_sample(x[None][:0], x, reg="auto").plan.shape == (0, 4, 4)
     assert fastot.plot.plan(fastot.solve_sample(x, x, reg=1)).images
+
+
+def test_wide_clouds_have_the_same_gradients_and_let_go_of_their_costs(rng):
+    from fastot.autodiff.call import _KEPT_COSTS
+
+    x, y = np.float32(rng.normal(size=(2, 3, 30, 100)))
+    points = torch.tensor(x, requires_grad=True)
+    loss = fastot.divergence_sample(points, torch.tensor(y), reg=40).value.sum()
+    assert len(_KEPT_COSTS) == 1
+    loss.backward()
+    assert not _KEPT_COSTS
+    expected = fastot.divergence_sample(x, y, reg=40, tol=1e-9, backend="numpy").grad_x
+    assert_allclose(points.grad, expected, atol=1e-5)

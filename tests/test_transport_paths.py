@@ -1,5 +1,7 @@
 """Each special path of the CPU kernels, at sizes that reach it, against the definitions."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -34,6 +36,26 @@ def test_wide_clouds(rng, dtype, metric, n, m, d):
     ):
         expected = read(plain)
         assert_allclose(read(result), expected, rtol=1e-5, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("share", [0.3, 1e-4])
+def test_kept_costs_serve_only_their_own_problem(rng, dtype, share):
+    x, y = rng.normal(size=(2, 3, 40, 200)).astype(dtype)
+    x[1] *= 0.1
+    result = fastot.solve_sample(x, y, reg=400 * share)
+    rebuilding = pickle.loads(pickle.dumps(result))
+    assert result._solution.costs is not None and rebuilding._solution.costs is None
+    values = rng.normal(size=(2, 1, 40, 9))
+    assert_allclose(result.apply(values), rebuilding.apply(values), atol=1e-6)
+    assert_allclose(result.grad_y, rebuilding.grad_y, atol=1e-6)
+    x[:] = x[:, ::-1]
+    assert_allclose(result.map(x), rebuilding.map()[:, ::-1], atol=1e-5)
+
+
+def test_costs_are_not_kept_for_each_problem_of_shared_clouds(rng):
+    x, y = rng.normal(size=(2, 40, 200))
+    result = fastot.solve_sample(x, y, rng.dirichlet(np.ones(40), 100), reg=100)
+    assert result._solution.costs is None
 
 
 def test_wide_clouds_in_pairs_and_against_themselves(rng, dtype):

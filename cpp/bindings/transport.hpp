@@ -59,6 +59,7 @@ void bind_transport(py::module_& module) {
     job.converged = pointer_from<Device, bool>(outputs[6]);
     job.partners = pointer_from<Device, Index>(outputs[7]);
     job.flows = pointer_from<Device, double>(outputs[8]);
+    job.costs = array_from<Device>(outputs[9], job.problems.batch, 2);
     Device device(context);
     return to_python(
         run_released(progress, [&](Monitor& monitor) { return device.solve(job, monitor); }));
@@ -67,7 +68,7 @@ void bind_transport(py::module_& module) {
   module.def("read_plan", [](py::handle context, const py::tuple& spec, int op, bool transposed,
                              py::handle f, py::handle g, py::handle values, Index width,
                              py::handle out, py::handle indices, py::handle left, double constant,
-                             double slope) {
+                             double slope, py::handle costs) {
     PlanJob job{};
     job.problems = problems_from<Device>(spec);
     job.op = static_cast<PlanOp>(op);
@@ -75,6 +76,7 @@ void bind_transport(py::module_& module) {
     job.f = array_from<Device>(f, job.problems.batch, 1);
     job.g = array_from<Device>(g, job.problems.batch, 1);
     job.values = array_from<Device>(values, job.problems.batch, job.op == PlanOp::kSample ? 1 : 2);
+    job.costs = array_from<Device>(costs, job.problems.batch, 2);
     job.width = width;
     job.left = array_from<Device>(left, job.problems.batch, 2);
     if (!left.is_none() && !values.is_none()) {

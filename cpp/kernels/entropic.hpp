@@ -16,15 +16,19 @@ class EntropicSolver {
       : team_(team), budget_(budget), geometry_(team, budget), stored_(team) {}
 
   Survey inspect(const SolveJob& job, Index problem) {
-    if (StoredCosts::suits(job.problems) && stored_.is_ordinary(job, problem)) return {};
+    if (StoredCosts::suits(job) && stored_.is_ordinary(job, problem)) return {};
     return driver(job).inspect(problem);
   }
 
   // `survey` is from an earlier inspection, or null.
   Verdict solve(const SolveJob& job, Index problem, const Survey* survey) {
     if (Multiscale::suits(job, kSmallestMultiscale)) return solve_by_scales(job, problem);
-    if (StoredCosts::suits(job.problems)) {
-      if (stored_.build(job, problem, budget_)) return solve(stored_.job, 0, &stored_.survey);
+    if (StoredCosts::suits(job)) {
+      const bool is_built = stored_.build(job, problem, budget_);
+      const Verdict verdict = is_built ? solve(stored_.job, 0, &stored_.survey) : Verdict{};
+      if (job.costs.view.data && !(is_built && stored_.is_readable))
+        write(view_of(job.costs, job.problems.batch, problem), 0, 0, __builtin_nan(""));
+      if (is_built) return verdict;
       stored_.release();
       survey = nullptr;
     }

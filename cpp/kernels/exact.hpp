@@ -16,14 +16,14 @@ class ExactSolver {
       : team_(team), quiet_{team.monitor, team.threads, false}, rough_(quiet_, 0), stored_(team) {}
 
   Survey inspect(const SolveJob& job, Index problem) {
-    if (StoredCosts::suits(job.problems) && stored_.is_ordinary(job, problem)) return {};
+    if (StoredCosts::suits(job) && stored_.is_ordinary(job, problem)) return {};
     return inspect_closely(job, problem);
   }
 
   // `survey` is from an earlier inspection, or null.
   Verdict solve(const SolveJob& job, Index problem, const Survey* earlier) {
     const KeepDenormals keep;  // A cost of 0 that is marked with its column is one.
-    if (StoredCosts::suits(job.problems)) {
+    if (StoredCosts::suits(job)) {
       if (stored_.build(job, problem, INT64_MAX)) return solve(stored_.job, 0, &stored_.survey);
       stored_.release();
       earlier = nullptr;

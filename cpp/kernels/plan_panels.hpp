@@ -1,7 +1,8 @@
 // Reads a plan by panels of rows, where its points or its operand have many coordinates.
 //
-// A panel first holds its rows' costs, and then their terms, which multiply the other side block by
-// block. Gradients sum differences of coordinates, so nothing cancels far from the origin.
+// A panel first holds its rows' costs, unless the solve kept those, and then their terms, which
+// multiply the other side block by block. Gradients sum differences of coordinates, so nothing
+// cancels far from the origin.
 #pragma once
 
 #include "kernels/wide_costs.hpp"
@@ -12,26 +13,33 @@ namespace {
 
 // sums[r] += sum_p weights[r][p] f(x[r], y[p]) for kRows rows and `length` coordinates, where f is
 // the metric's slope, or y itself for Metric::kGiven.
-template <Metric kMetric>
-void add_weighted(const double* weights, Index weight_stride, const double* x, const double* y,
+template <Metric kMetric, class Real>
+void add_weighted(const Real* weights, Index weight_stride, const Real* x, const Real* y,
                   Index count, Index length, Index stride, double* sums) {
   constexpr int kWide = 2;
-  for (Index k = 0; k < length; k += kWide * kLanes<double>) {
-    Doubles total[kRows * kWide] = {};
+  for (Index k = 0; k < length; k += kWide * kLanes<Real>) {
+    Vec<Real> total[kRows * kWide] = {};
     const auto place = [&](int entry) {
-      return entry / kWide * stride + k + entry % kWide * kLanes<double>;
+      return entry / kWide * stride + k + entry % kWide * kLanes<Real>;
     };
     for (Index p = 0; p < count; ++p) {
 #pragma GCC unroll 8
       for (int entry = 0; entry < kRows * kWide; ++entry) {
-        Doubles term = load(y + p * stride + place(entry % kWide));
-        if constexpr (kMetric != Metric::kGiven)
-          term = slope_of(kMetric, SimdLanes{}, load(x + place(entry)) - term);
+        Vec<Real> term = load(y + p * stride + place(entry % kWide));
+        if constexpr (kMetric != Metric::kGiven) term = load(x + place(entry)) - term;
+        if constexpr (kMetric == Metric::kCityblock) term = slope_of(kMetric, SimdLanes{}, term);
         total[entry] += weights[entry / kWide * weight_stride + p] * term;
       }
     }
-    for (int entry = 0; entry < kRows * kWide; ++entry)
-      store(sums + place(entry), load(sums + place(entry)) + total[entry]);
+#pragma GCC unroll 8
+    for (int entry = 0; entry < kRows * kWide; ++entry) {
+      Real lanes[kLanes<Real>];
+      store(lanes, total[entry]);
+      for (int lane = 0; lane < kLanes<Real>; lane += kLanes<double>) {
+        double* to = sums + place(entry) + lane;
+        store(to, load(to) + load_as<double>(lanes + lane));
+      }
+    }
   }
 }
 
@@ -59,10 +67,17 @@ class PanelReader {
 
   // Returns false if the input is bad or extreme, which is for PlanReader to judge.
   bool run(Index problem) {
-    if (is_wide(job_.problems) && !costs_.bind(team_, job_.problems, problem, true)) return false;
+    kept_ = view_of(job_.costs, job_.problems.batch, problem);
+    if (kept_.data && !is_finite(read(kept_, 0, 0))) kept_ = {};
+    // The points of kept costs have been checked.
+    const bool reads_points = is_wide(job_.problems) && (!kept_.data || reader_.plan.is_gradient());
+    if (reads_points && !costs_.bind(team_, job_.problems, problem, !kept_.data)) return false;
     operand_.points = view_of(job_.values, job_.problems.batch, problem);
-    const bool is_checked = is_wide(job_.problems) && is_same(operand_, costs_.y);
+    const WideCloud targets{view_of(job_.problems.y, job_.problems.batch, problem), job_.problems.m,
+                            job_.problems.d, nullptr};
+    const bool is_checked = is_wide(job_.problems) && is_same(operand_, targets);
     if (has_wide_operand(job_) && !is_checked && !operand_.measure(team_, {})) return false;
+    if (job_.transposed) kept_ = transposed(kept_);
     WideCosts costs = costs_;
     if (job_.transposed) exchange(costs.x, costs.y);
     return Status::kOk == reader_.run(problem, [&](const PlanRows& plan) {
@@ -117,35 +132,53 @@ class PanelReader {
   void read_panel(const PlanRows& plan, const WideCosts& costs, int slot, Index first) const {
     double* panel = scratch_of(slot).panel;
     const Index count = smaller(height_, plan.cost.n - first), m = plan.cost.m;
-    const bool builds = is_wide(job_.problems), multiplies = has_wide_operand(job_);
+    const bool builds = is_wide(job_.problems) && !kept_.data, multiplies = has_wide_operand(job_);
+    // Where float32 was enough for the squares of the differences, it is for their sums.
+    const bool is_single = kept_.data && kept_.single && plan.is_gradient() &&
+                           costs.metric == Metric::kSquaredEuclidean;
     spread(slot, builds ? groups(m, kBlockPoints) : 0, [&](const Scratch& own, Index block) {
       const Index j = block * kBlockPoints;
       costs.write_block(own.block, first, count, j, smaller(kBlockPoints, m - j), panel + j,
                         columns_);
     });
-    const ExactCost built =
-        given_cost({reinterpret_cast<char*>(panel), false, columns_, 1}, count, m);
+    const ExactCost source =
+        builds       ? given_cost({reinterpret_cast<char*>(panel), false, columns_, 1}, count, m)
+        : kept_.data ? given_cost(kept_, plan.cost.n, m)
+                     : plan.cost;
     SimdWorker worker;
     PlanRows::Group row_groups[kBlockPoints / kRows];
     Totals<kRows> mean_costs[kBlockPoints / kRows] = {};
     for (Index r = 0; r < count; r += kRows) {
       const auto& rows = row_groups[r / kRows] =
-          plan.open(worker, slot, first + r, builds ? built : plan.cost, builds ? r : first + r);
+          plan.open(worker, slot, first + r, source, builds ? r : first + r);
       if (plan.is_gradient()) {
         mean_costs[r / kRows] = plan.prepare_gradient(worker, rows);
       } else if (!multiplies) {
         plan.finish(worker, rows);
         continue;
       }
-      __builtin_memcpy(panel + r * columns_, rows.terms, kRows * columns_ * sizeof(double));
+      worker.each(kRows * columns_, [&](SimdLanes at) {
+        // Float32's denormals would be slow.
+        is_single ? store_as(reinterpret_cast<float*>(panel) + r * columns_ + at.first,
+                             at(rows.terms) > 1e-20 ? at(rows.terms) : Doubles{})
+                  : at.set(panel + r * columns_, at(rows.terms));
+      });
     }
     if (!plan.is_gradient() && !multiplies) return;
 
     const WideCloud& other = multiplies ? operand_ : costs.y;
     spread(slot, groups(other.d, kBlockRun), [&](const Scratch& own, Index run) {
       const Index begin = run * kBlockRun;
-      if (!multiplies) costs.x.copy(first, count, begin, own.block.x);
-      sum_run(own, panel, multiplies ? Metric::kGiven : costs.metric, other, count, begin);
+      const auto sum = [&](auto add, const auto* weights) {
+        sum_run(own, add, weights, multiplies ? nullptr : &costs.x, other, first, count, begin);
+      };
+      is_single
+          ? sum(add_weighted<Metric::kSquaredEuclidean, float>, reinterpret_cast<float*>(panel))
+          : sum(multiplies ? add_weighted<Metric::kGiven, double>
+                : costs.metric == Metric::kCityblock
+                    ? add_weighted<Metric::kCityblock, double>
+                    : add_weighted<Metric::kSquaredEuclidean, double>,
+                panel);
       const Index length = smaller(kBlockRun, other.d - begin);
       for (Index r = 0; r < count; ++r) {
         const PlanRows::Group& rows = row_groups[r / kRows];
@@ -162,19 +195,19 @@ class PanelReader {
     });
   }
 
-  void sum_run(const Scratch& own, const double* panel, Metric metric, const WideCloud& other,
-               Index count, Index begin) const {
-    const auto add = metric == Metric::kGiven       ? add_weighted<Metric::kGiven>
-                     : metric == Metric::kCityblock ? add_weighted<Metric::kCityblock>
-                                                    : add_weighted<Metric::kSquaredEuclidean>;
+  template <class Add, class Real>
+  void sum_run(const Scratch& own, Add add, const Real* panel, const WideCloud* sources,
+               const WideCloud& other, Index first, Index count, Index begin) const {
+    Real *x = reinterpret_cast<Real*>(own.block.x), *y = reinterpret_cast<Real*>(own.block.y);
     const Index stride = other.stride(), length = smaller(kBlockRun, other.d - begin);
+    if (sources) sources->copy(first, count, begin, x);
     __builtin_memset(own.sums, 0, groups(count, kRows) * kRows * stride * sizeof(double));
     for (Index j = 0; j < other.size; j += kBlockPoints) {
       const Index points = smaller(kBlockPoints, other.size - j);
-      other.copy(j, points, begin, own.block.y);
+      other.copy(j, points, begin, y);
       for (Index r = 0; r < count; r += kRows) {
-        add(panel + r * columns_ + j, columns_, own.block.x + r * stride, own.block.y, points,
-            length, stride, own.sums + r * stride);
+        add(panel + r * columns_ + j, columns_, x + r * stride, y, points, length, stride,
+            own.sums + r * stride);
       }
     }
   }
@@ -184,6 +217,7 @@ class PanelReader {
   PlanReader<CpuTeam> reader_;
   WideCosts costs_;
   WideCloud operand_;
+  View kept_;  // The costs that the solve left, or null.
   Index columns_, height_, scratch_bytes_;
   char* scratch_;
 };

@@ -16,11 +16,13 @@ class StoredCosts {
  public:
   SolveJob job;  // On the matrix.
   Survey survey;
+  bool is_readable;  // The matrix is in the job's room, and precise enough to stay there.
 
   // Packing the points pays where each of them is used often, and for little.
-  static bool suits(const Problems& problems) {
-    return is_wide(problems) &&
-           (problems.d >= 96 || 4 * problems.d >= smaller(problems.n, problems.m));
+  static bool suits(const SolveJob& job) {
+    const Problems& problems = job.problems;
+    return is_wide(problems) && (problems.d >= 96 || job.costs.view.data ||
+                                 4 * problems.d >= smaller(problems.n, problems.m));
   }
 
   explicit StoredCosts(CpuTeam& team) : team_(team) {}
@@ -79,7 +81,11 @@ class StoredCosts {
     };
     if (kSingle && !(doubt(guess) < given.accuracy / 3)) return false;
     const Index n = a_.size, m = b_.size;
-    char* matrix = matrix_.reserve(groups(n, kRows) * kRows * padded(m) * sizeof(Stored));
+    const View room = view_of(given.costs, given.problems.batch, problem);
+    const bool is_in_room = room.data && room.single == kSingle;
+    char* matrix = is_in_room
+                       ? room.data
+                       : matrix_.reserve(groups(n, kRows) * kRows * padded(m) * sizeof(Stored));
     costs_.write_matrix<Real>(team_, given.symmetric, reinterpret_cast<Stored*>(matrix), scratch_);
     const View view{matrix, kSingle, padded(m), 1};
     survey = survey_matrix<Stored>(team_, given_cost(view, n, m), a_, b_, scratch_);
@@ -89,12 +95,15 @@ class StoredCosts {
     job.problems.metric = Metric::kGiven;
     job.problems.d = 0;
     job.problems.x.view = view;
+    job.costs = {};
     if (reg == 0) return true;
     // For its mass, the best plan costs no more than the independent one.
     const bool is_bounded = doubt(survey.highest) < 0.1;
     const double error = 1.1 * doubt(is_bounded ? survey.mean : survey.highest);
     // Costs near float32's underflow have lost the digits that the value needs.
     if (!(error < given.accuracy / 2) || (kSingle && survey.mean < 1e-25)) return false;
+    // A reading should be as good for each row as for the whole.
+    is_readable = is_in_room && doubt(survey.highest) < smaller(given.accuracy, 1e-4);
     job.accuracy -= error;
     if (job.tol > 0) job.tol -= error;
     return true;

@@ -74,6 +74,9 @@ struct SolveJob {
   // partner on the other side or to -1.
   Index* partners;
   double* flows;
+  // Unless null, room for the costs between wide clouds, with rows and columns padded. A problem
+  // that leaves none there that a reading could use makes its first entry NaN.
+  Array costs;
 };
 
 // How one problem ended.
@@ -114,6 +117,8 @@ struct PlanJob {
   PlanOp op;
   bool transposed;  // Work on the columns instead.
   Array f, g;
+  Array costs;  // As a solve left them, or null.
+
   Array values;  // The operand of kApply and kAverage, or the uniform draws of kSample.
   Index width;   // Output entries per row.
   View out;      // Contiguous, (problems, rows, width); one number per problem for kTotalCost.

@@ -5,6 +5,7 @@ Every later operation takes the same inputs and that state, and rebuilds the pla
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,14 @@ from fastot.transport.result import Transport
 from fastot.transport.running import run
 
 STATE = len(SUMMARY)  # Its place among the outputs.
+
+# The costs that a solve kept, for as long as its state lives where it was made. A framework that
+# copies the state gets the same answers more slowly.
+_KEPT_COSTS: dict[tuple[int, Shape], list[Array]] = {}
+
+
+def _place_of(state: Array) -> tuple[int, Shape]:
+    return state.ctypes.data, state.shape
 
 
 class Call(NamedTuple):
@@ -94,13 +103,18 @@ class Call(NamedTuple):
         problem, backend = self.problem(
             arrays[0], arrays[1], arrays[2], arrays[3], [*regs, SHARE][0]
         )
+        kept = iter(
+            _KEPT_COSTS.get(_place_of(numbers), ()) if _KEPT_COSTS and on_host(numbers) else ()
+        )
         numbers, end, parts = backend.put(numbers), 1, []
         for own in divergence.three_problems(problem) if self.debias else [problem]:
             found = []
             for size in (own.n, own.m, own.n + own.m, own.n + own.m)[: 2 if own.reg else 4]:
                 found.append(numbers[..., end : (end := end + size)])
-            plan = () if own.reg else (found[2].view(np.int64), found[3])
-            solution = Solution(found[0], found[1], None, None, None, None, None, *plan)
+            rest = (
+                (None, None, next(kept, None)) if own.reg else (found[2].view(np.int64), found[3])
+            )
+            solution = Solution(found[0], found[1], None, None, None, None, None, *rest)
             own.batch = batch
             parts.append(Transport(own, solution, backend, backend.origin if self.debias else home))
         return Divergence(parts, {}, home) if self.debias else parts[0]
@@ -149,5 +163,8 @@ def outputs_of(result: Transport | Divergence, home: Origin) -> list[Array]:
     state[..., 0], end = result.reg, 1
     for array in kept:
         state[..., end : (end := end + array.shape[-1])].view(array.dtype)[...] = array
+    if on_host(state) and any(solution.costs is not None for solution in found):
+        _KEPT_COSTS[_place_of(state)] = [solution.costs for solution in found]
+        weakref.finalize(state, _KEPT_COSTS.pop, _place_of(state))
     summary = result._summary if isinstance(result, Divergence) else found[0]._asdict()
     return [*(export(summary[name], home) for name in SUMMARY), hidden(state)]

@@ -1,16 +1,19 @@
 """The SIMD and OpenMP kernels."""
 
+import math
+
 import numpy as np
 
 from fastot import _cpu
-from fastot.arrays import Array
-from fastot.backends.interface import align_by_svd
+from fastot.arrays import Array, unshared
+from fastot.backends.interface import Problem, align_by_svd
 from fastot.backends.native import NativeBackend
 from fastot.memory import cost_budget, host_memory
 
 # Beyond this dimension LAPACK on each pair is faster than Jacobi rotations across pairs.
 # So it is sooner where there are too few pairs to fill a vector.
 _MOST_JACOBI_DIMENSIONS = 48
+_LEAST_KEPT_DIMENSION = 64
 
 
 def _align_one(product: Array, rotate: bool) -> tuple[float, Array]:
@@ -34,6 +37,17 @@ class CpuBackend(NativeBackend):
 
     def cost_budget(self) -> int:
         return cost_budget(min(1 << 30, host_memory() // 8))
+
+    def room_for_costs(self, problem: Problem) -> Array:
+        """Only if they are at most a few times as many as the coordinates, so memory is linear."""
+        if problem.y is None or problem.d < _LEAST_KEPT_DIMENSION:
+            return None
+        # The kernels write whole tiles.
+        shape = (*problem.batch, -(-problem.n // 4) * 4, -(-problem.m // 16) * 16)
+        coordinates = unshared(problem.x).size + unshared(problem.y).size
+        if math.prod(shape) > min(4 * coordinates, self.cost_budget() // problem.dtype.itemsize):
+            return None
+        return np.empty(shape, problem.dtype)
 
     def align(self, first: Array, second: Array, rotate: bool) -> tuple[Array, Array]:
         d = first.shape[-1]

@@ -121,6 +121,8 @@ class Solution(NamedTuple):
     # At reg 0, the plan: an arc from each row and then each column, to a partner or to -1.
     partners: Array = None
     flows: Array = None
+    # Between wide clouds, the costs that the solve built, to spare the readings that work.
+    costs: Array = None
 
 
 class Summary(NamedTuple):
@@ -145,6 +147,7 @@ class PlanRequest(NamedTuple):
     left: Array = None
     constant: float = 1.0
     slope: float = 0.0
+    costs: Array = None  # From the solution.
 
 
 class Components(NamedTuple):
@@ -292,6 +295,10 @@ class Backend(abc.ABC):
         """With first' second = U S V' for stacks of host matrices: tr S, and V U' on request."""
         return align_by_svd(first.mT @ second, rotate)
 
+    def room_for_costs(self, problem: Problem) -> Array:
+        """None unless keeping them would pay."""
+        return None
+
     def new_solution(self, problem: Problem, dtype: Any) -> Solution:
         batch, empty = problem.batch, self.empty
         nodes = (*batch, problem.n + problem.m)
@@ -307,5 +314,9 @@ class Backend(abc.ABC):
                 empty(batch, dtype),
                 empty(batch, np.int64),
                 empty(batch, np.bool_),
-                *(() if problem.reg else (empty(nodes, np.int64), empty(nodes, FLOAT64))),
+                *(
+                    (None, None, self.room_for_costs(problem))
+                    if problem.reg
+                    else (empty(nodes, np.int64), empty(nodes, FLOAT64))
+                ),
             )

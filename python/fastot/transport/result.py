@@ -191,7 +191,7 @@ class Transport(Stored):
             points = inputs.as_cloud("points", points, self._backend)
             inputs.check_new_points(points.shape, problem.d, problem.reg)
             batch = inputs.broadcast_batches(problem=problem.batch, points=points.shape[:-2])
-            problem = problem.with_sources(points, batch)
+            problem = problem.with_sources(points[...], batch)  # Never the solve's own array.
         return self._read(PlanOp.AVERAGE, (problem.n, problem.d), values=problem.y, problem=problem)
 
     def top_k(self, k: int) -> tuple[Array, Array]:
@@ -285,7 +285,10 @@ class Transport(Stored):
             if request.values is not None:
                 check_finite(name, request.values)
             read_sparse_plan(problem, self._solution, request)
-        elif (summary := self._backend.read_plan(problem, request)).status:
+            return
+        if self._solution.costs is not None and problem.x is self._problem.x:
+            request = request._replace(costs=self._solution.costs)
+        if (summary := self._backend.read_plan(problem, request)).status:
             if request.values is not None:
                 check_finite(name, to_host(request.values))
             refuse(problem, summary, "x" if problem.x is self._problem.x else "points")
@@ -300,7 +303,8 @@ class Transport(Stored):
         for name, core_rank in (("x", 2), ("y", 2), ("a", 1), ("b", 1)):
             if problem[name] is not None:
                 problem[name] = np.ascontiguousarray(to_host(unshared(problem[name], core_rank)))
-        solution = {k: to_host(v) for k, v in self._solution._asdict().items() if v is not None}
+        found = self._solution._replace(costs=None)._asdict()
+        solution = {name: to_host(array) for name, array in found.items() if array is not None}
         return {
             "problem": problem,
             "solution": solution,
