@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
-from scipy.stats import multivariate_normal
+from scipy.stats import kstest, multivariate_normal
 
-from fastot import GaussianMixture
+from fastot import GaussianMixture, _cpu
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,32 @@ def test_samples_have_the_mixtures_moments():
     x = gmm.sample(100_000, rng=0)
     assert_allclose(x.mean(0), [1, 0], atol=0.02)
     assert_allclose(np.cov(x.T), [[4, 0.8], [0.8, 1]], atol=0.05)
+
+
+@pytest.mark.parametrize("d", [1, 3, 17])
+def test_diagonal_samples_are_independent_normal_draws(d):
+    gmm = GaussianMixture([0.3, 0, 0.7], np.outer([-100, 0, 100], np.ones(d)), [[4] * d] * 3)
+    x = gmm.sample(100_001, rng=0)
+    sides = np.sign(x[:, :1])
+    z = (x - 100 * sides) / 2
+    assert sides[:5000].mean() == pytest.approx(0.4, abs=0.05) and np.abs(z).max() < 6
+    assert kstest(z.ravel(), "norm").pvalue > 1e-3
+    # Each normal number shares its radius with the one 64 points on.
+    both = np.c_[z[64:], z[:-64], sides[64:]]
+    for powers in both, np.abs(both[:, :-1]):
+        assert_allclose(np.corrcoef(powers.T), np.eye(powers.shape[1]), atol=0.015)
+    assert gmm.sample(0).shape == (0, d) and (gmm.sample(3, 1) == gmm.sample(3, 1)).all()
+
+
+@pytest.mark.parametrize("count", [1, 2, 37, 128])
+def test_the_cpus_normal_draws_are_the_box_muller_transform(rng, count):
+    numbers = rng.random(count + 1)
+    numbers[0] = 1 - 2**-53
+    radii, angles = numbers[: count + count % 2].reshape(2, -1)
+    radii, angles = np.sqrt(-2 * np.log1p(-radii)), 2 * np.pi * (angles - 0.5)
+    _cpu.draw(numbers[:-1, None], None, np.ones((1, 1)), np.ones((1, 1)))
+    expected = np.r_[radii * np.cos(angles), radii * np.sin(angles)]
+    assert_allclose(numbers[:-1], expected[:count], atol=1e-14)
 
 
 def test_it_is_immutable():

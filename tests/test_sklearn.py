@@ -72,6 +72,9 @@ def test_the_same_start_gives_the_same_model(x, kind, tol, steps, within):
     for name in ("predict", "predict_proba", "score_samples", "score", "bic", "aic"):
         assert_allclose(getattr(ours, name)(x), getattr(theirs, name)(x), atol=within, rtol=within)
     assert_array_equal(ours.sample(50)[1], theirs.sample(50)[1])
+    (own, labels), (peers, _) = ours.sample(20_000), theirs.sample(20_000)
+    for moment in np.mean, np.std:
+        assert_allclose(*(moment(p[labels == 1], 0) for p in (own, peers)), atol=0.1)
 
 
 @pytest.mark.parametrize("kind", PRECISIONS)

@@ -104,6 +104,13 @@ void align(const py::tuple& shape, py::handle first, py::handle second, py::hand
   run_released(py::none(), [&](Monitor& monitor) { active.mixture->align(job, monitor); });
 }
 
+void draw(py::handle points, py::handle labels, const Host& means, const Host& scales) {
+  const DrawJob job{
+      Cpu::describe(points).shape[0],   means.shape(1), pointer_from<Cpu, double>(points),
+      pointer_from<Cpu, Index>(labels), means.data(),   scales.data()};
+  run_released(py::none(), [&](Monitor& monitor) { active.mixture->draw(job, monitor); });
+}
+
 }  // namespace
 }  // namespace fastot
 
@@ -118,6 +125,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("supported_isas") = names;
   module.def("threads", available_threads);
   module.def("align", align);
+  module.def("draw", draw);
   bind_transport<Cpu>(module);
   bind_pairs<Cpu>(module);
   bind_mixture<Cpu>(module);

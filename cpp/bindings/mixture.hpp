@@ -9,11 +9,12 @@
 
 namespace fastot {
 
+using Host = py::array_t<double, py::array::c_style | py::array::forcecast |
+                                     py::detail::npy_api::NPY_ARRAY_ALIGNED_>;
+
 // The parameters and the statistics are on the host, whatever the device.
 template <class Device>
 void bind_mixture(py::module_& module) {
-  using Host = py::array_t<double, py::array::c_style | py::array::forcecast |
-                                       py::detail::npy_api::NPY_ARRAY_ALIGNED_>;
   module.def("evaluate_mixture",
              [](py::handle context, py::handle x, py::handle sample_weight, const Host& mixing,
                 const Host& means, const Host& whiteners, const Host& offsets, py::handle terms,

@@ -18,6 +18,7 @@ struct MixtureKernels {
   void (*evaluate)(const MixtureJob&, Monitor&);
   void (*map_points)(const MapJob&, Monitor&);
   void (*align)(const AlignJob&, Monitor&);
+  void (*draw)(const DrawJob&, Monitor&);
 };
 
 #define FASTOT_DECLARE_ISA(name)            \

@@ -1,6 +1,7 @@
 // Spreads the work on Gaussians over threads: by blocks of points, or by pairs.
 #include "kernels/gaussian_align.hpp"
 #include "kernels/gaussian_density.hpp"
+#include "kernels/gaussian_draws.hpp"
 #include "kernels/gaussian_moments.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/shuffles.hpp"
@@ -241,8 +242,15 @@ void align(const AlignJob& job, Monitor& monitor) {
   });
 }
 
+void draw(const DrawJob& job, Monitor& monitor) {
+  CpuTeam team(monitor, threads_for(1.0 * job.n * job.d));
+  team.tasks(groups(job.n, kBlock), [&](SimdWorker&, int, Index block) {
+    draw_points(job, block * kBlock, smaller(kBlock, job.n - block * kBlock));
+  });
+}
+
 }  // namespace
 
-const MixtureKernels FASTOT_ISA::kMixture{evaluate, map_points, align};
+const MixtureKernels FASTOT_ISA::kMixture{evaluate, map_points, align, draw};
 
 }  // namespace fastot

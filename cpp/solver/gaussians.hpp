@@ -57,4 +57,13 @@ struct AlignJob {
   double* rotations;  // V U', which turns L1 closest to L0; or null.
 };
 
+// Turns uniform numbers into normal ones, in place. With labels, each point is then scaled and
+// moved to its own diagonal component.
+struct DrawJob {
+  Index n, d;
+  double* numbers;  // (n, d), and one more.
+  const Index* labels;
+  const double *means, *scales;
+};
+
 }  // namespace fastot

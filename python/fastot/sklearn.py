@@ -14,6 +14,7 @@ import fastot
 from fastot.arrays import Array
 from fastot.errors import as_count, as_positive
 from fastot.mixture.covariance import KINDS
+from fastot.mixture.draws import draw_points
 from fastot.mixture.parameters import Parameters
 from fastot.mixture.start import start_around
 
@@ -22,6 +23,10 @@ _STARTS = ("kmeans", "k-means++", "random", "random_from_data")
 _BUILT: WeakKeyDictionary[Any, tuple[Any, list[Array], fastot.GaussianMixture]] = (
     WeakKeyDictionary()
 )
+
+
+def _generator(random_state: Any) -> np.random.Generator:
+    return np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
 
 
 class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
@@ -81,7 +86,7 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
             ensure_min_samples=2,
             reset=not is_warm,
         )
-        rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
+        rng = _generator(self.random_state)
         starts = [self._mixture()] if is_warm else self._starts(x, sample_weight, rng)
         if self.max_iter == 0:
             self._keep(starts[0], np.empty(0), False)
@@ -126,6 +131,12 @@ class GaussianMixture(mixture.GaussianMixture):  # type: ignore[misc]
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The weighted mean of the log-density. `y` is ignored."""
         return float(np.average(np.float64(self.score_samples(X)), weights=sample_weight))
+
+    def sample(self, n_samples: int = 1) -> tuple[Array, Array]:
+        """(n, d) random points and their (n,) components, in the order of those."""
+        gmm, state = self._mixture(), check_random_state(self.random_state)
+        counts = state.multinomial(as_count("n_samples", n_samples), gmm.weights)
+        return draw_points(counts, gmm.means, gmm._factors[0], _generator(state), shuffled=False)
 
     @property
     def gmm_(self) -> fastot.GaussianMixture:

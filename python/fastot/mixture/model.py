@@ -22,11 +22,10 @@ from fastot.autodiff.dispatch import keeper
 from fastot.backends import choose_backend
 from fastot.backends.interface import Components, PointOutputs
 from fastot.errors import as_count, check_finite, check_weights, refuse_entries
-from fastot.memory import check_fits, host_memory
+from fastot.mixture.draws import draw_points
 from fastot.mixture.gaussians import Gaussians, covariance_roots, require_regular
 from fastot.mixture.parameters import Parameters, components_of, in_full
 from fastot.mixture.rows import as_rows
-from fastot.sampling import draw
 from fastot.storage import Stored
 from fastot.transport.inputs import mass_tolerance
 
@@ -179,23 +178,9 @@ class GaussianMixture(Stored):
 
     def sample(self, n: int, rng: Any = None) -> Array:
         """(n, d) independent draws, in float64. `rng` is a NumPy generator or a seed."""
-        shape, rng = (as_count("n", n, least=0), self.dimension), np.random.default_rng(rng)
-        check_fits("the sample", shape, 16, host_memory(), "draw it in parts")
-        labels = draw(rng.random(shape[0]), self.n_components, self._parameters.weights)
-        points, roots = rng.standard_normal(shape), self._factors[0]
-        if roots.ndim == 2:
-            points *= roots.take(labels, 0)
-        else:
-            # Each component takes a run of the draws. Few labels sort by radix.
-            ends = np.cumsum(np.bincount(labels, minlength=len(roots)))
-            for run, root in zip(np.split(points, ends), roots, strict=False):
-                run[...] = run @ root.T
-            places = np.empty_like(labels)
-            places[np.argsort(labels.astype(np.min_scalar_type(len(roots))), kind="stable")] = (
-                np.arange(len(labels))
-            )
-            points = points.take(places, 0)
-        points += self._given.means.take(labels, 0)
+        rng, (weights, means, _) = np.random.default_rng(rng), self._parameters
+        counts = rng.multinomial(as_count("n", n, least=0), weights / weights.sum())
+        points, _ = draw_points(counts, means, self._factors[0], rng, shuffled=True)
         return export(points, self._origin)
 
     def _as_points(self, x: Any) -> Array:
