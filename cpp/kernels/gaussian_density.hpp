@@ -13,23 +13,31 @@ namespace {
 constexpr int kPointVectors = kRegisters / 8;
 constexpr int kPointGroup = kPointVectors * kLanes<double>;
 
-// Adds the squares of R whitened coordinates, from `first` on. `centred` is (d, kPointGroup).
+// Adds the squares of R whitened coordinates, from `first` on. `points` is (d, kPointGroup), and so
+// is `centred`, which has the earlier coordinates and gets these.
 template <int R>
-FASTOT_INLINE void add_whitened_squares(const double* whitener, Index d, Index first,
-                                        const double* centred, Doubles* squares) {
+FASTOT_INLINE void add_whitened_squares(const double* mean, const double* whitener, Index d,
+                                        Index first, const double* points, double* centred,
+                                        Doubles* squares) {
   Doubles z[R][kPointVectors] = {};
   const double* rows = whitener + first * d;
-  const auto add_column = [&](Index k, int from_row) __attribute__((always_inline)) {
+  for (Index k = 0; k < first; ++k) {
     for (int v = 0; v < kPointVectors; ++v) {
       const Doubles x = load(centred + k * kPointGroup + v * kLanes<double>);
-      for (int r = 0; r < R; ++r) {
-        if (r >= from_row) z[r][v] += rows[r * d + k] * x;
-      }
+      for (int r = 0; r < R; ++r) z[r][v] += rows[r * d + k] * x;
     }
-  };
-  for (Index k = 0; k < first; ++k) add_column(k, 0);
+  }
 #pragma GCC unroll 4
-  for (int r = 0; r < R; ++r) add_column(first + r, r);
+  for (int own = 0; own < R; ++own) {
+    const Index k = first + own;
+    Doubles x[kPointVectors];
+    for (int v = 0; v < kPointVectors; ++v) {
+      x[v] = load(points + k * kPointGroup + v * kLanes<double>) - mean[k];
+      for (int r = own; r < R; ++r) z[r][v] += rows[r * d + k] * x[v];
+    }
+    for (int v = 0; v < kPointVectors && first + R < d; ++v)
+      store(centred + k * kPointGroup + v * kLanes<double>, x[v]);
+  }
   for (int r = 0; r < R; ++r) {
     for (int v = 0; v < kPointVectors; ++v) squares[v] += z[r][v] * z[r][v];
   }
@@ -48,17 +56,12 @@ FASTOT_INLINE void component_terms(const MixtureJob& job, Index component, const
                                    double* centred, double* terms) {
   const Index d = job.d;
   const double *mean = job.means + component * d, *whitener = job.whiteners + component * d * d;
-  for (Index k = 0; k < d; ++k) {
-    const double centre = mean[k];
-    for (Index p = k * kPointGroup; p < (k + 1) * kPointGroup; p += kLanes<double>) {
-      store(centred + p, load(points + p) - centre);
-    }
-  }
   Doubles squares[kPointVectors] = {};
   Index row = 0;
-  for (; row + 4 <= d; row += 4) add_whitened_squares<4>(whitener, d, row, centred, squares);
-  if (d & 2) add_whitened_squares<2>(whitener, d, row, centred, squares);
-  if (d & 1) add_whitened_squares<1>(whitener, d, d - 1, centred, squares);
+  for (; row + 4 <= d; row += 4)
+    add_whitened_squares<4>(mean, whitener, d, row, points, centred, squares);
+  if (d & 2) add_whitened_squares<2>(mean, whitener, d, row, points, centred, squares);
+  if (d & 1) add_whitened_squares<1>(mean, whitener, d, d - 1, points, centred, squares);
   store_terms(job.offsets[component], squares, terms);
 }
 
@@ -81,19 +84,29 @@ FASTOT_INLINE void diagonal_terms(const MixtureJob& job, Index first, const doub
   for (int c = 0; c < C; ++c) store_terms(job.offsets[first + c], squares[c], terms + c * stride);
 }
 
-// Turns one vector of points' terms into responsibilities, and returns their log-densities.
-FASTOT_INLINE Doubles softmax(double* terms, Index components, Index stride) {
-  Doubles peak = load(terms), sum{};
-  for (Index k = 1; k < components; ++k) peak = larger(peak, load(terms + k * stride));
-  for (Index k = 0; k < components; ++k) {
-    const Doubles term = exponential(load(terms + k * stride) - peak);
-    store(terms + k * stride, term);
-    sum += term;
+// Turns a group of points' terms into responsibilities, and writes their log-densities. Its vectors
+// go side by side, as one exponential is a long chain of steps.
+FASTOT_INLINE void softmax(double* terms, Index components, Index stride, Doubles* log_prob) {
+  const auto for_terms = [&](auto f) __attribute__((always_inline)) {
+    for (Index k = 0; k < components; ++k) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kPointVectors; ++v) f(v, terms + k * stride + v * kLanes<double>);
+    }
+  };
+  Doubles peak[kPointVectors], sum[kPointVectors] = {};
+  for (Doubles& lanes : peak) lanes = splat(-kInfinity);
+  for_terms([&](int v, double* term) { peak[v] = larger(peak[v], load(term)); });
+  for_terms([&](int v, double* term) {
+    const Doubles share = exponential(load(term) - peak[v]);
+    store(term, share);
+    sum[v] += share;
+  });
+#pragma GCC unroll 4
+  for (int v = 0; v < kPointVectors; ++v) {
+    log_prob[v] = peak[v] + logarithm(sum[v]);
+    sum[v] = 1 / sum[v];
   }
-  const Doubles share = 1 / sum;
-  for (Index k = 0; k < components; ++k)
-    store(terms + k * stride, load(terms + k * stride) * share);
-  return peak + logarithm(sum);
+  for_terms([&](int v, double* term) { store(term, load(term) * sum[v]); });
 }
 
 }  // namespace

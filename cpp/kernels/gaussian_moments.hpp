@@ -1,11 +1,38 @@
-// One component's weighted moments over a block of points, with coordinates across the lanes.
+// One component's weighted moments over a block of points.
 #pragma once
 
-#include "kernels/simd.hpp"
+#include "kernels/gaussian_density.hpp"
 
 namespace fastot {
 namespace {
 
+// Up to this dimension coordinates would leave most lanes empty, so each point gets one.
+constexpr int kMostNarrowDimensions = 4;
+
+// `points` are in groups of (D, kPointGroup), and `sums` is laid out as in Moments.
+template <int D>
+void add_narrow_moments(const double* points, const double* mean, const double* mass, Index count,
+                        bool is_diagonal, Index width, double* sums) {
+  Doubles first[D] = {}, second[D][D] = {};
+  for (Index p = 0; p < count; p += kLanes<double>) {
+    Doubles x[D];
+#pragma GCC unroll 4
+    for (int i = 0; i < D; ++i) {
+      x[i] = load(points + (p / kPointGroup * D + i) * kPointGroup + p % kPointGroup) - mean[i];
+      const Doubles scaled = load(mass + p) * x[i];
+      first[i] += scaled;
+      for (int j = 0; j <= i; ++j) second[i][j] += scaled * x[j];
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < D; ++i) {
+    sums[(is_diagonal ? 1 : D) * width + i] += sum_lanes(first[i]);
+    sums[(is_diagonal ? 0 : i) * width + i] += sum_lanes(second[i][i]);
+    for (int j = 0; j < i && !is_diagonal; ++j) sums[i * width + j] += sum_lanes(second[i][j]);
+  }
+}
+
+// With coordinates across the lanes.
 struct Moments {
   Index d, width;  // Rows are padded to `width`, a whole number of vectors.
   double *centred, *weighted;

@@ -71,7 +71,7 @@ struct MixturePart {
     const Index d = job.d;
     const View points = row_of(job.x, first);
     const View given = advanced(job.sample_weight, first * job.sample_weight.column_stride);
-    const bool is_by_rows = job.with_moments || d > kLanes<double> / 2;
+    const bool is_by_rows = d > kMostNarrowDimensions;
     Doubles poison{};  // NaN marks a point that is not finite.
     for (SimdLanes at{0}; at.first < kBlock; at.first += at.kCount) {
       at.set(weights, given.data ? at.read(given, count) : at.below(count) ? at.all(1) : Doubles{});
@@ -126,11 +126,13 @@ struct MixturePart {
     if ((job.labels || job.terms.data) && !job.log_prob.data && !job.responsibilities.data &&
         !job.with_moments)
       return;
-    for (Index p = 0; p < kBlock; p += kLanes<double>) {
-      const Doubles log_prob = softmax(terms + p, job.components, kBlock);
-      log_likelihood += load(weights + p) > 0 ? load(weights + p) * log_prob : Doubles{};
-      if (job.log_prob.data)
-        SimdLanes{p}.write(transposed(row_of(job.log_prob, first)), count, log_prob);
+    Doubles log_probs[kBlock / kLanes<double>];
+    for (Index p = 0; p < kBlock; p += kPointGroup)
+      softmax(terms + p, job.components, kBlock, log_probs + p / kLanes<double>);
+    for (SimdLanes at{0}; at.first < kBlock; at.first += at.kCount) {
+      const Doubles log_prob = log_probs[at.first / at.kCount];
+      log_likelihood += at(weights) > 0 ? at(weights) * log_prob : Doubles{};
+      if (job.log_prob.data) at.write(transposed(row_of(job.log_prob, first)), count, log_prob);
     }
     write_table(job.responsibilities, first, count);
   }
@@ -162,6 +164,7 @@ struct MixturePart {
       const Doubles kept = load(mass + p) > cutoff ? load(mass + p) * load(weights + p) : Doubles{};
       store(mass + p, kept);
       total += kept;
+      if (job.d <= kMostNarrowDimensions) continue;
       const unsigned lanes = positive_lanes(kept);
       const std::uint64_t places = kBitPlaces.of[lanes] + p * 0x0101010101010101;
       __builtin_memcpy(chosen + count, &places, sizeof(places));
@@ -169,9 +172,15 @@ struct MixturePart {
     }
     store(masses + k * kLanes<double>, total);
 
-    if (count == 0) return;
     const double* centre = padded_centres + k * moments.width;
     double* own = sums + k * (rows + 1) * moments.width;
+    if (job.d <= kMostNarrowDimensions) {
+      static constexpr decltype(&add_narrow_moments<1>) kAdd[] = {
+          add_narrow_moments<1>, add_narrow_moments<2>, add_narrow_moments<3>,
+          add_narrow_moments<4>};
+      return kAdd[job.d - 1](by_lane, centre, mass, kBlock, job.diagonal, moments.width, own);
+    }
+    if (count == 0) return;
     job.diagonal ? moments.add_diagonal(by_row, centre, mass, chosen, count, own)
                  : moments.add(by_row, centre, mass, chosen, count, own);
   }
