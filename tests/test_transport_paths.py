@@ -1,6 +1,7 @@
 """Each special path of the CPU kernels, at sizes that reach it, against the definitions."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,6 +108,24 @@ def test_sharp_plans_are_swept_sparsely(rng, dtype, kind, unbalanced):
     result = fastot.solve_sample(x, y, None, b / b.sum(), reg=2e-3, unbalanced=unbalanced)
     found = audit_result(result, costs(x, y), None, b / b.sum(), unbalanced)
     assert found.marginal_error <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("unbalanced", [None, (2.0, 0.5)])
+@pytest.mark.parametrize(
+    ("metric", "d"), [("given", 2), *zip(METRICS, (1, 3, 100, 11), strict=True)]
+)
+def test_problems_that_are_mostly_empty(rng, dtype, metric, d, unbalanced):
+    x, y = (rng.normal(size=(k, d)).astype(dtype) for k in (150, 61))
+    a, b = (rng.random((2, k)) * (rng.random((2, k)) < 0.3) for k in (150, 61))
+    b[1] += 0.01
+    b *= (1 if unbalanced is None else 3) * a.sum(1, keepdims=True) / b.sum(1, keepdims=True)
+    call = partial(fastot.solve_sample, x, y, metric=metric)
+    call = partial(fastot.solve, dtype(costs(x, y))) if metric == "given" else call
+    options = {"reg": 0.3, "unbalanced": unbalanced, "tol": 1e-8}
+    result, plain = call(a, b, **options), call(a, b, **options, backend="numpy")
+    for name in "value", "potential_a", "potential_b":
+        assert_allclose(getattr(result, name), getattr(plain, name), rtol=1e-6, atol=1e-5)
+    assert (call(a, b, **options, init=result).n_iter <= 2).all()
 
 
 def check_exact(result, cost, a, b):

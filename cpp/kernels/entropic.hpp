@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/geometry.hpp"
+#include "kernels/occupied.hpp"
 #include "kernels/stored_costs.hpp"
 #include "solver/multiscale.hpp"
 #include "solver/solution.hpp"
@@ -33,9 +34,15 @@ class EntropicSolver {
       survey = nullptr;
     }
     auto solver = driver(job);
-    if (!survey) return solver.solve(problem, solver.inspect(problem));
-    solver.load(problem);
-    return solver.solve(problem, *survey);
+    if (survey) solver.load(problem);
+    const Survey found = survey ? *survey : solver.inspect(problem);
+    const auto& dual = solver.dual;
+    if (found.status != Status::kOk || !Occupied::suits(job, dual.a, dual.b, found))
+      return solver.solve(problem, found);
+    const auto occupied = [&](Arena& arena) { return Occupied(arena, dual.cost, dual.a, dual.b); };
+    return with_scratch(occupied_memory_, occupied)
+        .run(team_, job, problem,
+             [&](const SolveJob& part) { return solve_part(part, budget_, true); });
   }
 
  private:
@@ -48,14 +55,19 @@ class EntropicSolver {
     });
   }
 
+  Verdict solve_part(const SolveJob& part, Index budget, bool counts_steps) {
+    const int threads = threads_for(static_cast<double>(part.problems.n) * part.problems.m);
+    CpuTeam team{team_.monitor, smaller(threads, team_.threads),
+                 team_.counts_steps && counts_steps};
+    return EntropicSolver(team, budget).solve(part, 0, nullptr);
+  }
+
   Verdict solve_by_scales(const SolveJob& job, Index problem) {
     Memory memory;
     auto scales = with_scratch(memory, [&](Arena& arena) { return Multiscale(arena, job); });
     return scales.run(team_, problem, [&](const SolveJob& part, bool is_finest) {
-      const int threads = threads_for(static_cast<double>(part.problems.n) * part.problems.m);
-      CpuTeam team{team_.monitor, smaller(threads, team_.threads), team_.counts_steps && is_finest};
       Summary summary{};
-      tally(summary, 0, EntropicSolver(team, 0).solve(part, 0, nullptr));
+      tally(summary, 0, solve_part(part, 0, is_finest));
       return summary;
     });
   }
@@ -64,7 +76,7 @@ class EntropicSolver {
   Index budget_;
   CpuGeometry geometry_;
   StoredCosts stored_;
-  Memory memory_;
+  Memory memory_, occupied_memory_;
 };
 
 }  // namespace

@@ -69,14 +69,6 @@ class ExactSolver {
  private:
   static constexpr double kDearest = 1e290;  // Sums of costs must not overflow.
 
-  // The points that the simplex sees, of all that a side has.
-  struct Kept {
-    Weights all;
-    Index* places;  // Null for all of them.
-
-    Index operator[](Index point) const { return places ? places[point] : point; }
-  };
-
   Survey inspect_closely(const SolveJob& job, Index problem) {
     if (!load(job, problem)) return {Status::kBadInput, false, 0, 0, 0};
     return cost_.given() ? survey_given(cost_) : survey_clouds(team_, cost_, a_, b_);
@@ -91,12 +83,6 @@ class ExactSolver {
     });
     return load_weights(team_, job.problems, problem, a_, b_) &&
            cost_.load(team_, job.problems, problem, a_, b_);
-  }
-
-  static Index count_with_weight(const Weights& side) {
-    Index count = side.size;
-    for (Index i = 0; side.has_empty && i < side.size; ++i) count -= side.weight[i] == 0;
-    return count;
   }
 
   // Leaves the simplex's own problem in a_, b_ and cost_: on a matrix, without the points that have
@@ -125,7 +111,7 @@ class ExactSolver {
     });
     const ExactCost copy = given_cost({reinterpret_cast<char*>(matrix), false, padded(m), 1}, n, m);
     if (compacts) {
-      list_kept(rows_, a_), list_kept(columns_, b_);
+      rows_.list(a_), columns_.list(b_);
       pick_costs(matrix);
     } else if (copies) {
       build_matrix(team_, cost_, matrix);
@@ -134,17 +120,6 @@ class ExactSolver {
     if (copies) cost_ = copy;
     simplex.cost = {cost_.matrix, n, m, copies ? padded(m) : m};
     return simplex;
-  }
-
-  static void list_kept(const Kept& kept, Weights& side) {
-    side.has_empty = false;
-    for (Index i = 0, k = 0; k < padded(side.size); ++k, ++i) {
-      const bool is_point = k < side.size;
-      while (is_point && kept.all.weight[i] == 0) ++i;
-      if (is_point) kept.places[k] = i;
-      side.weight[k] = is_point ? kept.all.weight[i] : 0;
-      side.log_weight[k] = is_point ? kept.all.log_weight[i] : -kInfinity;
-    }
   }
 
   void pick_costs(double* matrix) {

@@ -126,20 +126,7 @@ struct PairProblem {
     y.gather(team, pairs.targets, pair.target);
     if (builds) return;
     if (metric != Metric::kGiven) return copy_points(team, metric);
-    const View from = pairs.cost, to = matrix;
-    const Index *rows = x.rows, *columns = y.rows, m = y.size;
-    team.tasks(x.size, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index i) {
-      from.single ? pick<float>(worker, row_of(from, rows[i]), columns, m, row_of(to, i))
-                  : pick<double>(worker, row_of(from, rows[i]), columns, m, row_of(to, i));
-    });
-  }
-
-  template <class Stored, class Worker>
-  static FASTOT_WORKER void pick(Worker& worker, View row, const Index* columns, Index m,
-                                 View out) {
-    const Stored* from = reinterpret_cast<const Stored*>(row.data);
-    Stored* to = reinterpret_cast<Stored*>(out.data);
-    worker.items(m, [=](Index j) { to[j] = from[columns[j]]; });
+    pick_entries(team, pairs.cost, x.rows, x.size, y.rows, y.size, matrix);
   }
 
   // Writes `linear`, once the problem is solved.

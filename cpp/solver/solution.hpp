@@ -225,9 +225,8 @@ struct Solver : Sinkhorn<Team, Geometry> {
     });
   }
 
-  // A point with no allowed partner gets a finite potential at which it demands no mass.
   FASTOT_DRIVER void store_potential(const Weights& side, const double* potential, double* out) {
-    const double unreachable = side.held() ? 0 : smaller(800 * side.rho, 1e300);
+    const double unreachable = side.unreachable();
     const Index size = side.size;
     dual.team.each(size, [=] FASTOT_LAMBDA(At at) {
       at.write(view_of(out), size, at(potential) < kInfinity ? at(potential) : at.all(unreachable));

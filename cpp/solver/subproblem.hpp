@@ -30,6 +30,24 @@ FASTOT_SHARED SolveJob job_of(const SolveJob& batch, Index problem) {
   return job;
 }
 
+template <class Stored, class Worker>
+FASTOT_WORKER void pick_from_row(Worker& worker, View row, const Index* columns, Index m,
+                                 View out) {
+  const Stored* from = reinterpret_cast<const Stored*>(row.data);
+  Stored* to = reinterpret_cast<Stored*>(out.data);
+  worker.items(m, [=](Index j) { to[j] = from[columns[j]]; });
+}
+
+// Copies n rows and m columns of a matrix, to one of the same type.
+template <class Team>
+FASTOT_DRIVER void pick_entries(Team& team, const View from, const Index* rows, Index n,
+                                const Index* columns, Index m, const View to) {
+  team.tasks(n, [=] FASTOT_LAMBDA(typename Team::Worker& worker, int, Index i) {
+    from.single ? pick_from_row<float>(worker, row_of(from, rows[i]), columns, m, row_of(to, i))
+                : pick_from_row<double>(worker, row_of(from, rows[i]), columns, m, row_of(to, i));
+  });
+}
+
 struct Scalars {
   double value, mass, error;
   Index n_iter;

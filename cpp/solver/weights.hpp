@@ -64,6 +64,9 @@ struct Weights {
 
   FASTOT_SHARED bool held() const { return rho == kInfinity; }
 
+  // For a point with no allowed partner: a finite potential at which it demands no mass.
+  FASTOT_SHARED double unreachable() const { return held() ? 0 : smaller(800 * rho, 1e300); }
+
   // Returns false for NaN, infinite or negative weights, and for no mass.
   template <class Team>
   FASTOT_STAGE bool load(Team& team, View source, double penalty) {
