@@ -82,24 +82,26 @@ def plan_error(plan: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
     return float(np.nan_to_num((error / rows.sum(-1).clip(1e-300)).max(), nan=np.inf))
 
 
-def tight_plan(cost: np.ndarray, a: Any, b: Any, reg: float) -> np.ndarray:
-    """The optimal plan. Whoever finds the potentials, the marginals prove that it is."""
-    import ot
-
+def tight_solution(cost: np.ndarray, a: Any, b: Any, reg: float) -> tuple:
+    """The optimal plan and potentials. Whoever finds those, the marginals prove that they are."""
     import fastot
+
+    result = fastot.solve(cost, a, b, reg=reg, tol=1e-7)
+    f, g = result.potential_a, result.potential_b
+    plan = np.outer(a, b) * np.exp(((f[:, None] + g - cost) / reg).clip(max=700))
+    assert plan_error(plan, a, b) < 2e-7
+    return plan, f, g
+
+
+def tight_plan(cost: np.ndarray, a: Any, b: Any, reg: float) -> np.ndarray:
+    import ot
 
     cost = np.float64(cost)
     a, b = (
         np.full(k, 1 / k) if w is None else np.float64(w) / w.sum(dtype=float)
         for w, k in zip((a, b), cost.shape, strict=True)
     )
-    if reg == 0:
-        return ot.emd(a, b, cost, numItermax=10**9)
-    result = fastot.solve(cost, a, b, reg=reg, tol=1e-7)
-    exponents = (result.potential_a[:, None] + result.potential_b - cost) / reg
-    plan = np.outer(a, b) * np.exp(exponents.clip(max=700))
-    assert plan_error(plan, a, b) < 2e-7
-    return plan
+    return tight_solution(cost, a, b, reg)[0] if reg else ot.emd(a, b, cost, numItermax=10**9)
 
 
 def sampled_error(problem_at: Any, reg: float, found: Any, largest: float | None = None) -> float:

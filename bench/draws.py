@@ -8,6 +8,7 @@ import numpy as np
 
 import distance_contests
 import gaussian_contests
+import histogram_divergence
 import mixture_contests
 import training_contests
 import workloads
@@ -90,7 +91,7 @@ def sinkhorn(dice: Dice, has_points: bool, is_batch: bool = False, reads: bool =
     n, m = dice.sides(MOST_ENTRIES / count)
     most_d = min(100 * MOST_ENTRIES / (n * m), MOST_ENTRIES / (n + m)) / count
     task = _transport_task(dice, count, (n, m), has_points, most_d)
-    readings = ["plan", "value_linear", "marginal_b", "apply", "top_k"]
+    readings = ["plan", "value_linear", "marginal_b", "apply", "top_k", "sample_targets"]
     readings += ["map"] * 2 * has_points + ["grad_x"] * 3 * (
         has_points and task.metric == METRICS[0]
     )
@@ -136,6 +137,18 @@ def divergence(dice: Dice) -> Contest:
         "OTT": training_contests.ott_entry,
     }
     return Contest(lambda *_: task, contenders, training_contests.TOLERANCE)
+
+
+def divergence_cost(dice: Dice) -> Contest:
+    count = dice.size("batch", 1, 1000)
+    bins = dice.size("bins", 2, (MOST_ENTRIES / 4 / count) ** 0.5)
+    points, dtype = dice.rng.random((bins, dice.size("d", 1, 10))), dice.dtype()
+    cost = workloads.sqdist(points, points)
+    a, b = dice.rng.dirichlet(np.ones(bins), (2, count)).astype(dtype)
+    task = Task(
+        (cost / cost.mean()).astype(dtype), None, a, b, dice.sharpness(), 1e-3, dice.library()
+    )
+    return Contest(lambda *_: task, histogram_divergence.CONTENDERS, task.tol)
 
 
 def pairwise(dice: Dice) -> Contest:
@@ -221,13 +234,14 @@ def gaussians(dice: Dice) -> Contest:
 
 # With how many of every 50 workloads each makes.
 FAMILIES: dict[str, tuple[Callable[[Dice], Contest], int]] = {
-    "solve": (partial(sinkhorn, has_points=False), 6),
-    "solve_sample": (partial(sinkhorn, has_points=True), 8),
+    "solve": (partial(sinkhorn, has_points=False), 5),
+    "solve_sample": (partial(sinkhorn, has_points=True), 7),
     "batch": (partial(sinkhorn, has_points=False, is_batch=True), 3),
     "batch_sample": (partial(sinkhorn, has_points=True, is_batch=True), 2),
     "reading": (partial(sinkhorn, has_points=True, reads=True), 6),
     "exact": (exact, 4),
     "divergence": (divergence, 4),
+    "divergence_cost": (divergence_cost, 2),
     "pairwise": (pairwise, 3),
     "pairwise_sample": (pairwise_sample, 3),
     "em": (em, 3),

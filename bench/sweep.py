@@ -1,8 +1,7 @@
 """Time random workloads beside their fastest peers, worst ratio first: python bench/sweep.py.
 
 A peer is stopped once it is sure to lose by `--enough` times, or at `--limit` if it has lost by
-three. A ratio is then a lower bound,
- shown with ">"; and so it is where no peer reaches the error.
+three. A ratio is then a lower bound, shown with ">"; and so it is where no peer reaches the error.
 """
 
 import argparse

@@ -8,20 +8,20 @@ import numpy as np
 
 from checks import Task, plan_error, potentials_error
 from contest import Entry, finished, place
-
-TOP = 5
-
-
-def _operand(task: Task) -> np.ndarray:
-    return np.ones((task.weights()[1].shape[-1], 10), task.x.dtype)
+from readings import TOP, operand_of, read, reading_error
 
 
 def fastot_entry(task: Task) -> Entry:
     import fastot
 
-    x, y, a, b, operand = (place(array, task.library) for array in (*task[:4], _operand(task)))
+    x, y, a, b, operand = (place(array, task.library) for array in (*task[:4], operand_of(task)))
     options = {"reg": task.reg, "tol": task.tol, "unbalanced": task.rho}
-    arguments = {"apply": [operand], "top_k": [min(TOP, len(operand))], "map": []}
+    arguments = {
+        "apply": [operand],
+        "top_k": [min(TOP, len(operand))],
+        "map": [],
+        "sample_targets": [0],
+    }
 
     def call() -> Any:
         if y is None:
@@ -30,39 +30,20 @@ def fastot_entry(task: Task) -> Entry:
             result = fastot.solve_sample(x, y, a, b, metric=task.metric, **options)
         reading = getattr(result, task.reading or "reg")
         if task.reading in arguments:
-            reading(*arguments[task.reading])
+            reading = reading(*arguments[task.reading])
         if task.library == "dask":
             import dask
 
-            return dask.compute(result.potential_a, result.potential_b)
-        return finished(result, task.library)
+            return dask.compute(result.potential_a, result.potential_b), None
+        return finished((result, reading), task.library)
 
-    def error(result: Any) -> float:
-        is_pair = isinstance(result, tuple)
-        return potentials_error(
-            task, *result if is_pair else (result.potential_a, result.potential_b)
-        )
+    def error(found: Any) -> float:
+        result, reading = found
+        f, g = result if task.library == "dask" else (result.potential_a, result.potential_b)
+        misread = reading_error(task, f, g, reading) if task.reading else 0
+        return np.max([potentials_error(task, f, g), misread])
 
     return Entry(call, error)
-
-
-def _read(task: Task, xp: Any, plan: Any, cost: Any, x: Any, y: Any, operand: Any) -> Any:
-    """What a peer's user writes for each of fastot's lazy readings."""
-    if task.reading == "top_k":
-        k = min(TOP, len(operand))
-        if xp is np:
-            return np.argpartition(plan, -k)[..., -k:]
-        from jax.lax import top_k
-
-        return top_k(plan, k)
-    readings = {
-        "value_linear": lambda: xp.einsum("...ij,...ij->...", plan, cost),
-        "marginal_b": lambda: plan.sum(-2),
-        "apply": lambda: plan @ operand,
-        "map": lambda: plan @ y / plan.sum(-1, keepdims=True),
-        "grad_x": lambda: 2 * (plan.sum(-1, keepdims=True) * x - plan @ y),
-    }
-    return readings.get(task.reading, lambda: plan)()
 
 
 def _pot_entry(task: Task, dtype: type, method: str, threshold: float) -> Entry:
@@ -72,7 +53,7 @@ def _pot_entry(task: Task, dtype: type, method: str, threshold: float) -> Entry:
     a, b = (w.astype(dtype).clip(1e-20 if task.rho else 0) for w in task.weights())
     x, y = (None if array is None else array.astype(dtype) for array in task[:2])
     options = {"method": method, "stopThr": threshold, "numItermax": 100_000}
-    operand = _operand(task)
+    operand = operand_of(task)
 
     def solve(x: Any, y: Any, a: Any, b: Any, **more: Any) -> Any:
         cost = x if y is None else ot.dist(x, y, metric=task.metric)
@@ -81,7 +62,7 @@ def _pot_entry(task: Task, dtype: type, method: str, threshold: float) -> Entry:
         else:
             plan = ot.sinkhorn(a, b, cost, task.reg, **options)
         if not more:
-            _read(task, np, plan, cost, x, y, operand)
+            read(task, np, plan, cost, x, y, operand)
         return plan
 
     def each(**more: Any) -> list[Any]:
@@ -124,12 +105,12 @@ def pot_batch_entries(task: Task) -> Iterator[Entry]:
         a, b = (w.astype(dtype) for w in task.weights())
         x, y = (None if array is None else array.astype(dtype) for array in task[:2])
         options = {"method": method, "tol": task.tol / a.shape[-1] ** 0.5, "max_iter": 100_000}
-        operand = _operand(task)
+        operand = operand_of(task)
 
         def call() -> np.ndarray:
             cost = x if y is None else ot.dist_batch(x, y, metric=task.metric)
             plan = ot.solve_batch(cost, task.reg, a, b, **options).plan
-            _read(task, np, plan, cost, x, y, operand)
+            read(task, np, plan, cost, x, y, operand)
             return plan
 
         return Entry(call, lambda plan: plan_error(plan, a, b))
@@ -159,7 +140,7 @@ def ott_entry(task: Task, momentum: bool, in_logs: bool = True) -> Entry:
         "cityblock": costs.PNormP(1),
         "cosine": costs.Cosine(),
     }[task.metric]
-    operand = _operand(task)
+    operand = operand_of(task)
 
     def solve(x: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
         # It is quicker on a stored cost than on points.
@@ -168,7 +149,7 @@ def ott_entry(task: Task, momentum: bool, in_logs: bool = True) -> Entry:
         return (
             out.f,
             out.g,
-            task.reading and _read(task, jax.numpy, out.matrix, cost, x, y, operand),
+            task.reading and read(task, jax.numpy, out.matrix, cost, x, y, operand),
         )
 
     a, b = (w.astype(task.x.dtype) for w in task.weights())
