@@ -362,3 +362,9 @@ def test_a_diagonal_that_is_zero_but_for_rounding(api, rng):
 def test_sparse_rows_with_no_entry_at_all(api):
     with pytest.raises(ValueError, match=r"sources\[0\] has no mass"):
         api.pairwise(sparse.csr_array((1, 3)), np.eye(3), cost=np.eye(3), reg=1)
+
+
+def test_long_clouds_on_a_line_need_no_cost_matrix(rng):
+    x, y = rng.normal(size=(2, 400_000))
+    found = fastot.pairwise_sample([x], [y], reg=0, metric="euclidean").value.item()
+    assert found == pytest.approx(np.abs(np.sort(x) - np.sort(y)).mean())

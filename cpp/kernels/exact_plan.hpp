@@ -4,6 +4,7 @@
 #include "kernels/pricing.hpp"
 #include "kernels/team.hpp"
 #include "solver/exact_cost.hpp"
+#include "solver/subproblem.hpp"
 
 namespace fastot {
 namespace {
@@ -29,25 +30,23 @@ struct ExactSide {
 };
 
 struct ExactPlan {
-  const SolveJob& job;
-  Index problem;
+  const SolveJob job;
   ExactSide rows{}, columns{};
 
-  ExactPlan(const SolveJob& job, Index problem) : job(job), problem(problem) {
-    const Index n = job.problems.n, m = job.problems.m, first = problem * (n + m);
+  ExactPlan(const SolveJob& batch, Index problem) : job(job_of(batch, problem)) {
     if (!job.flows) return;
-    rows = {job.f + problem * n, job.flows + first, job.partners + first};
-    columns = {job.g + problem * m, rows.flows + n, rows.partners + n};
+    rows = {job.f, job.flows, job.partners};
+    columns = {job.g, job.flows + job.problems.n, job.partners + job.problems.n};
   }
 
   bool is_wanted() const { return job.flows != nullptr; }
 
   Verdict store(double value, double mass, double error, Index steps, bool is_optimal) const {
-    write(job.value, 0, problem, value);
-    write(job.mass, 0, problem, mass);
-    write(job.error, 0, problem, error);
-    job.n_iter[problem] = steps;
-    job.converged[problem] = is_optimal;
+    write(job.value, 0, 0, value);
+    write(job.mass, 0, 0, mass);
+    write(job.error, 0, 0, error);
+    *job.n_iter = steps;
+    *job.converged = is_optimal;
     return {Status::kOk, is_optimal, error};
   }
 

@@ -185,13 +185,11 @@ struct Multiscale {
     SolveJob fine = job_between(x.size, x.points, x.weights, x.potential, y.size, y.points,
                                 y.weights, y.potential);
     fine.ordered = true;
-    fine.value = advanced(job.value, problem);
-    fine.mass = advanced(job.mass, problem);
-    fine.error = advanced(job.error, problem);
-    fine.n_iter = job.n_iter + problem;
-    fine.converged = job.converged + problem;
+    const SolveJob whole = job_of(job, problem);
+    fine.value = whole.value, fine.mass = whole.mass, fine.error = whole.error;
+    fine.n_iter = whole.n_iter, fine.converged = whole.converged;
     if (job.init.view.data) {
-      y.take_start(team, view_of(job.init, given.batch, problem));
+      y.take_start(team, whole.init.view);
       fine.init = unbatched(y.potential, 0);
     } else if (!job.symmetric && job.max_iter > 4 * kMostStages) {
       int stage = 0;
@@ -202,8 +200,8 @@ struct Multiscale {
       }
     }
     const Summary summary = solve(fine, true);
-    x.put_back(team, job.f + problem * x.size);
-    y.put_back(team, job.g + problem * y.size);
+    x.put_back(team, whole.f);
+    y.put_back(team, whole.g);
     return {summary.status, summary.missed == 0, summary.worst_error};
   }
 

@@ -8,7 +8,8 @@ from fastot.mixture.model import GaussianMixture
 from fastot.mixture.pair import PairFit, fit_gmm_pair
 from fastot.mixture.transport import MixtureTransport, solve_gmm
 from fastot.transport.distances import Distances
-from fastot.transport.divergence import Divergence, divergence, divergence_sample
+from fastot.transport.divergence import divergence, divergence_sample
+from fastot.transport.divergence_result import Divergence
 from fastot.transport.pairwise import pairwise, pairwise_sample
 from fastot.transport.result import Transport
 from fastot.transport.solve import solve, solve_sample

@@ -14,9 +14,9 @@ import numpy as np
 from fastot.arrays import FLOAT64, Array, Origin, Shape, export, on_host, to_host
 from fastot.autodiff.operation import Arrays, hidden, home_of, namespace, revealed
 from fastot.backends.interface import Backend, Problem, Solution
-from fastot.transport import divergence, inputs
+from fastot.transport import divergence_parts, inputs
 from fastot.transport.auto_reg import SHARE
-from fastot.transport.divergence import SUMMARY, Divergence
+from fastot.transport.divergence_result import SUMMARY, Divergence
 from fastot.transport.result import Transport
 from fastot.transport.running import run
 
@@ -107,7 +107,7 @@ class Call(NamedTuple):
             _KEPT_COSTS.get(_place_of(numbers), ()) if _KEPT_COSTS and on_host(numbers) else ()
         )
         numbers, end, parts = backend.put(numbers), 1, []
-        for own in divergence.three_problems(problem) if self.debias else [problem]:
+        for own in divergence_parts.three_problems(problem) if self.debias else [problem]:
             found = []
             for size in (own.n, own.m, own.n + own.m, own.n + own.m)[: 2 if own.reg else 4]:
                 found.append(numbers[..., end : (end := end + size)])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fastot.arrays import FLOAT64, Array, export
 from fastot.autodiff.operation import home_of, namespace
-from fastot.transport.divergence import Divergence
+from fastot.transport.divergence_result import Divergence
 from fastot.transport.result import Transport
 
 

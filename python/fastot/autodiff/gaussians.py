@@ -9,7 +9,7 @@ import numpy as np
 from fastot.arrays import Array, export, float_type, to_host
 from fastot.autodiff.dispatch import Adapter
 from fastot.autodiff.operation import Arrays, Operation, Spec, home_of
-from fastot.autodiff.results import aligned
+from fastot.autodiff.results import with_equal_ranks
 from fastot.backends import choose_backend
 from fastot.mixture import gaussians
 from fastot.transport.inputs import broadcast_batches
@@ -74,4 +74,4 @@ def w2_tracked(framework: Adapter, given: dict[str, Any], backend: str | None) -
         mean, cov = arrays[2 * side : 2 * side + 2]
         arrays[2 * side : 2 * side + 2] = gaussians.shaped_as_gaussians(side, mean, cov)
     operation = SquaredW2(backend)
-    return framework.apply(operation, *aligned(arrays, operation.ranks))[0]
+    return framework.apply(operation, *with_equal_ranks(arrays, operation.ranks))[0]

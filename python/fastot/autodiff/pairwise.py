@@ -16,11 +16,20 @@ from fastot.autodiff.envelope import value_gradients
 from fastot.autodiff.operation import Arrays, Operation, Spec, hidden, home_of, namespace, revealed
 from fastot.autodiff.readings import reading_gradients
 from fastot.backends.pairs import PairResults
-from fastot.transport import divergence, solve
-from fastot.transport.divergence import Divergence
+from fastot.transport import divergence_parts, running
+from fastot.transport.divergence_result import Divergence
 from fastot.transport.pair_job import PairJob
 
 _BLOCK_ENTRIES = 1 << 21
+
+
+class _Padded(NamedTuple):
+    """Some measures as rows of one length."""
+
+    rows: Array
+    weights: Array
+    places: Array
+    is_entry: Array  # And not padding.
 
 
 class _Side(NamedTuple):
@@ -31,8 +40,7 @@ class _Side(NamedTuple):
     weights: Array  # Or None for uniform.
     places: Array  # Of the entries, in the flattened weights that were given.
 
-    def padded(self, chosen: Array, xp: Any) -> tuple[Array, Array, Array, Array]:
-        """The chosen measures' rows, weights and places, and where they are not padding."""
+    def padded(self, chosen: Array, xp: Any) -> _Padded:
         first, sizes = self.starts[chosen, None], np.diff(self.starts)[chosen, None]
         is_entry = np.arange(sizes.max()) < sizes
         entries = first + np.arange(sizes.max()) * is_entry
@@ -41,7 +49,7 @@ class _Side(NamedTuple):
         )
         found = map(xp.asarray, (self.rows[entries], self.places[entries], is_entry))
         rows, places, is_entry = found
-        return rows, weights * is_entry, places, is_entry
+        return _Padded(rows, weights * is_entry, places, is_entry)
 
 
 def _histograms(rows: Any, keeps_empty_bins: bool, xp: Any) -> _Side:
@@ -138,56 +146,58 @@ class Pairwise(Operation):
     def backward(
         self, inputs: Arrays, outputs: Arrays, cotangents: Arrays, needed: Sequence[bool]
     ) -> Arrays:
-        xp, call, home = namespace(inputs[0]), self.call, home_of(inputs[0])
-        reg, is_given = float(to_host(revealed(outputs[-1]))[0]), call.metric == "given"
-        sides, found = (
-            self._sides(inputs, needed),
-            [v if v is None else xp.zeros(v.shape) for v in inputs],
-        )
+        xp, sides = namespace(inputs[0]), self._sides(inputs, needed)
+        reg, is_given = float(to_host(revealed(outputs[-1]))[0]), self.call.metric == "given"
+        found = [v if v is None else xp.zeros(v.shape) for v in inputs]
         # Where each of a problem's x, y, a and b comes from.
         owners = 0, 0 if inputs[1] is None else 1, 2, 2 if self.same else 3
         wanted = [needed[owner] and not (k == 1 and is_given) for k, owner in enumerate(owners)]
-        for places, sources, targets in self._blocks(
-            sides, cotangents[:2], 0 if is_given else inputs[0].shape[1]
-        ):
-            (i, a, a_places, in_a), (j, b, b_places, in_b) = (
-                sides[0].padded(sources, xp),
-                sides[-1].padded(targets, xp),
-            )
-            if is_given and call.debias:
-                # A divergence needs one set of bins, so each side is empty on the other's.
-                i = j = xp.concatenate([i, j], 1)
-                a, b = xp.concatenate([a, 0 * b], 1), xp.concatenate([0 * a, b], 1)
-            spots = [(i[:, :, None], j[:, None]), None] if is_given else [i, j]
-            given = [inputs[0][spots[0]], None if is_given else inputs[owners[1]][j], a, b, None]
-            problem, backend = call.problem(given[0], given[1], a, b, reg)
-            problem.are_bins = self.sizes is None
-            options = backend, home, call.tol, call.max_iter
-            result: Any = (
-                divergence.solve_problem(problem, *options, False)
-                if call.debias
-                else solve.solve_problem(problem, *options, None, False)
-            )
-            for slopes in self._slopes(
-                result,
-                given,
-                [c if c is None else c.reshape(-1)[xp.asarray(places)] for c in cotangents[:2]],
-                wanted,
-            ):
-                for k in range(2):
-                    if wanted[k]:
-                        xp.add.at(found[owners[k]], spots[k], slopes[k])
-                for k, entries, is_entry in ((2, a_places, in_a), (3, b_places, in_b)):
-                    if wanted[k]:
-                        own = (
-                            slopes[k][:, : entries.shape[1]]
-                            if k == 2
-                            else slopes[k][:, -entries.shape[1] :]
-                        )
-                        if problem.balanced and not call.normalize and self.sizes is None:
-                            own = own - own.mean(1, keepdims=True)
-                        xp.add.at(found[owners[k]], entries, own * is_entry)
+        depth = 0 if is_given else inputs[0].shape[1]
+        for places, sources, targets in self._blocks(sides, cotangents[:2], depth):
+            first, second = sides[0].padded(sources, xp), sides[-1].padded(targets, xp)
+            spots, a, b = self._gathered(first, second)
+            given = [
+                inputs[0][spots[0]],
+                None if is_given else inputs[owners[1]][spots[1]],
+                a,
+                b,
+                None,
+            ]
+            own = [c if c is None else c.reshape(-1)[xp.asarray(places)] for c in cotangents[:2]]
+            for slopes in self._slopes(self._solved(given, reg), given, own, wanted):
+                for k in (k for k in (0, 1) if wanted[k]):
+                    xp.add.at(found[owners[k]], spots[k], slopes[k])
+                if wanted[2]:
+                    self._add_to_weights(found[2], first, slopes[2][:, : first.rows.shape[1]])
+                if wanted[3]:
+                    self._add_to_weights(
+                        found[owners[3]], second, slopes[3][:, -second.rows.shape[1] :]
+                    )
         return found
+
+    def _gathered(self, first: _Padded, second: _Padded) -> tuple[list[Any], Array, Array]:
+        """Where a block's cost, or its two clouds, are in the inputs; and its weights."""
+        (i, a, *_), (j, b, *_), xp = first, second, namespace(first.rows)
+        if self.call.metric != "given":
+            return [i, j], a, b
+        if self.call.debias:
+            # A divergence needs one set of bins, so each side is empty on the other's.
+            i = j = xp.concatenate([i, j], 1)
+            a, b = xp.concatenate([a, 0 * b], 1), xp.concatenate([0 * a, b], 1)
+        return [(i[:, :, None], j[:, None]), None], a, b
+
+    def _solved(self, given: Arrays, reg: float) -> Any:
+        problem, backend = self.call.problem(given[0], given[1], given[2], given[3], reg)
+        problem.are_bins = self.sizes is None
+        options = backend, home_of(given[0]), self.call.tol, self.call.max_iter
+        if self.call.debias:
+            return divergence_parts.solve_divergence(problem, *options, False)
+        return running.solve_problem(problem, *options, None, False)
+
+    def _add_to_weights(self, total: Array, side: _Padded, slopes: Array) -> None:
+        if self.sizes is None and min(self.call.rhos) == np.inf and not self.call.normalize:
+            slopes = slopes - slopes.mean(1, keepdims=True)
+        namespace(total).add.at(total, side.places, slopes * side.is_entry)
 
     def _slopes(
         self, result: Any, given: Arrays, cotangents: Arrays, wanted: list[bool]

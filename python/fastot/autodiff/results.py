@@ -16,12 +16,12 @@ from fastot.autodiff.readings import Read, total_mass
 from fastot.autodiff.transport import Solve
 from fastot.errors import as_count
 from fastot.transport import inputs
-from fastot.transport.divergence import SUMMARY, Divergence
+from fastot.transport.divergence_result import SUMMARY, Divergence
 from fastot.transport.inputs import sizes_of
 from fastot.transport.result import Transport
 
 
-def aligned(arrays: Sequence[Any], ranks: Sequence[int]) -> list[Any]:
+def with_equal_ranks(arrays: Sequence[Any], ranks: Sequence[int]) -> list[Any]:
     """With as many batch axes each, so that a mapped axis can go in front of all."""
     extra = [0 if a is None else a.ndim - rank for a, rank in zip(arrays, ranks, strict=True)]
     most = max(extra)
@@ -72,7 +72,7 @@ class _Tracked:
             inputs.require_points(name, self._inputs[1])
         self._check_unchanged(f"read {name}")
         read = Read(self._call, name, count)
-        arrays = aligned([*self._inputs, operand, self._outputs[STATE]], read.ranks)
+        arrays = with_equal_ranks([*self._inputs, operand, self._outputs[STATE]], read.ranks)
         return adapter(self._library).apply(read, *arrays)
 
     def __repr__(self) -> str:
@@ -194,7 +194,9 @@ def solve_tracked(
     if init is not None:
         batch = batch_of([x, y, a, b], Solve.ranks)
         inputs.check_start([tuple(f.shape), tuple(g.shape)], sizes_of(x, y), batch)
-    arrays = aligned([x, y, a, b, None if init is None else framework.constant(g)], Solve.ranks)
+    arrays = with_equal_ranks(
+        [x, y, a, b, None if init is None else framework.constant(g)], Solve.ranks
+    )
     return tracked(framework, call, arrays[:4], framework.apply(Solve(call), *arrays))
 
 
@@ -212,4 +214,4 @@ def as_tracked(result: Transport | Divergence, framework: Adapter) -> Any:
         for a in (problem.x, problem.y, problem.a, problem.b)
     ]
     outputs = [export(array, origin) for array in outputs_of(result, part._backend.origin)]
-    return tracked(framework, call, aligned(given, Solve.ranks[:4]), outputs)
+    return tracked(framework, call, with_equal_ranks(given, Solve.ranks[:4]), outputs)

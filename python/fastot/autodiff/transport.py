@@ -12,9 +12,9 @@ from fastot.autodiff.call import STATE, Call, batch_of, outputs_of
 from fastot.autodiff.envelope import value_gradients
 from fastot.autodiff.operation import Arrays, Operation, Spec, home_of
 from fastot.errors import check_finite
-from fastot.transport import divergence, solve
+from fastot.transport import divergence_parts, running
 from fastot.transport.auto_reg import auto_reg
-from fastot.transport.divergence import SUMMARY, Divergence
+from fastot.transport.divergence_result import SUMMARY, Divergence
 from fastot.transport.inputs import sizes_of, tight_tolerance
 from fastot.transport.result import READING_TYPES, Transport
 
@@ -46,7 +46,7 @@ class Solve(Operation):
             tol = tight_tolerance(to_host(x), problem.reg)
         result: Transport | Divergence
         if call.debias:
-            result = divergence.solve_problem(
+            result = divergence_parts.solve_divergence(
                 problem, backend, home, tol, call.max_iter, call.progress
             )
         else:
@@ -54,7 +54,7 @@ class Solve(Operation):
             if init is not None:
                 check_finite("init[1]", to_host(init))
                 problem.batch = batch_of(inputs, self.ranks)
-            result = solve.solve_problem(
+            result = running.solve_problem(
                 problem, backend, home, tol, call.max_iter, start, call.progress
             )
         return outputs_of(result, home)

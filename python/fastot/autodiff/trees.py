@@ -15,7 +15,7 @@ from fastot.backends.pairs import PairResults
 from fastot.mixture.model import GaussianMixture
 from fastot.mixture.transport import MixtureTransport
 from fastot.transport.distances import Distances
-from fastot.transport.divergence import Divergence
+from fastot.transport.divergence_result import Divergence
 from fastot.transport.result import Transport
 
 Parts = tuple[Any, Any]

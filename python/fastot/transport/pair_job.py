@@ -111,7 +111,7 @@ class PairJob(NamedTuple):
             pairs.pairing = Pairing.TRIANGLE
         if pairs.reg == 0:
             pairs.rests_at_zero = cost is None or shared_cost.rests_at_zero(cost)
-            check_exact_fits(pairs.sources.largest, pairs.targets.largest, self.backend)
+            check_exact_fits(pairs, pairs.sources.largest, pairs.targets.largest, self.backend)
         if math.isnan(pairs.reg):
             pairs.reg = auto_reg_of_pairs(pairs, self.backend)
         return stopping

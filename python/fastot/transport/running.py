@@ -3,15 +3,21 @@
 import math
 import warnings
 
-from fastot.arrays import Array, to_host
+from fastot.arrays import Array, Origin, to_host
 from fastot.backends.interface import Backend, Problem, Solution, Stopping, Summary
+from fastot.backends.pairs import Pairs
 from fastot.errors import ConvergenceWarning
 from fastot.memory import check_fits
 from fastot.progress import progress_bar
+from fastot.transport import inputs
+from fastot.transport.auto_reg import auto_reg
 from fastot.transport.refusals import refuse
+from fastot.transport.result import Transport
 
 
-def check_exact_fits(n: int, m: int, backend: Backend) -> None:
+def check_exact_fits(work: Problem | Pairs, n: int, m: int, backend: Backend) -> None:
+    if work.d == 1 and work.metric != "cosine" and backend.name != "numpy":
+        return  # Points on a line are sorted.
     remedy = "with reg > 0, clouds take linear memory"
     check_fits("the cost matrix for exact transport", (n, m), 8, backend.capacity(), remedy)
 
@@ -26,9 +32,8 @@ def run(
 ) -> Summary:
     if 0 in problem.batch:
         return Summary()
-    is_sorted = problem.d == 1 and problem.metric != "cosine" and backend.name != "numpy"
-    if problem.reg == 0 and problem.y is not None and not is_sorted:
-        check_exact_fits(problem.n, problem.m, backend)
+    if problem.reg == 0 and problem.y is not None:
+        check_exact_fits(problem, problem.n, problem.m, backend)
     if not progress:
         summary = backend.solve(problem, stopping, start, out, None)
     else:
@@ -40,6 +45,25 @@ def run(
     if summary.status:
         refuse(problem, summary)
     return summary
+
+
+def solve_problem(
+    problem: Problem,
+    backend: Backend,
+    origin: Origin,
+    tol: float | None,
+    max_iter: int | None,
+    start: Array | None,
+    progress: bool,
+) -> Transport:
+    stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
+    solution = backend.new_solution(problem, problem.dtype)
+    if math.isnan(problem.reg):
+        problem.reg = auto_reg(problem, backend)
+    summary = run(problem, backend, stopping, start, solution, progress)
+    if summary.missed:
+        warn_of_misses(summary, math.prod(problem.batch), stopping, problem.reg, stacklevel=4)
+    return Transport(problem, solution, backend, origin)
 
 
 def merged(summaries: list[Summary]) -> Summary:

@@ -1,18 +1,11 @@
 """The public transport calls."""
 
-import math
-from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-from fastot.arrays import Array, Origin, as_floats, is_lazy, to_host
-from fastot.autodiff.dispatch import tracker
-from fastot.backends.interface import Backend, Problem
-from fastot.errors import check_finite
 from fastot.transport import inputs
-from fastot.transport.auto_reg import auto_reg
 from fastot.transport.inputs import Options
 from fastot.transport.result import Transport
-from fastot.transport.running import run, warn_of_misses
+from fastot.transport.routing import route
 
 Reg = float | Literal["auto"]
 Unbalanced = float | tuple[float, float] | None
@@ -61,7 +54,8 @@ def solve(
         0.9303 0.9000
     """
     options = Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
-    return _solve("given", cost, None, a, b, init, options)
+    result: Transport = route(False, "given", cost, None, a, b, options, init)
+    return result
 
 
 def solve_sample(
@@ -96,53 +90,5 @@ def solve_sample(
     """
     inputs.check_metric(metric)
     options = Options(reg, unbalanced, normalize, tol, max_iter, backend, progress)
-    return _solve(metric, x, y, a, b, init, options)
-
-
-def _solve(metric: str, x: Any, y: Any, a: Any, b: Any, init: Init, options: Options) -> Transport:
-    if framework := tracker(x, y, a, b):
-        from fastot.autodiff.results import solve_tracked
-
-        result: Transport = solve_tracked(framework, False, metric, x, y, a, b, init, options)
-        return result
-    if is_lazy(x, y, a, b):
-        from fastot.cluster.solve import solve_lazy
-
-        if init is not None:
-            raise ValueError("init cannot be used with Dask arrays: leave it out")
-        local = partial(_solve, metric, init=None)
-        return cast(Transport, solve_lazy(local, False, metric, [x, y, a, b], options))
-    problem, backend, origin = inputs.prepare(metric, x, y, a, b, options)
-    start = None if init is None else _as_start(init, problem, backend)
-    return solve_problem(
-        problem, backend, origin, options.tol, options.max_iter, start, options.progress
-    )
-
-
-def solve_problem(
-    problem: Problem,
-    backend: Backend,
-    origin: Origin,
-    tol: float | None,
-    max_iter: int | None,
-    start: Array | None,
-    progress: bool,
-) -> Transport:
-    stopping = inputs.as_stopping(tol, max_iter, problem.dtype, problem.reg)
-    solution = backend.new_solution(problem, problem.dtype)
-    if math.isnan(problem.reg):
-        problem.reg = auto_reg(problem, backend)
-    summary = run(problem, backend, stopping, start, solution, progress)
-    if summary.missed:
-        warn_of_misses(summary, math.prod(problem.batch), stopping, problem.reg, stacklevel=4)
-    return Transport(problem, solution, backend, origin)
-
-
-def _as_start(init: Init, problem: Problem, backend: Backend) -> Array:
-    """The column potentials: the first step makes the rows' from them."""
-    potentials = init._potentials() if isinstance(init, Transport) else inputs.as_potentials(init)
-    starts = [as_floats(f"init[{k}]", potential) for k, potential in enumerate(potentials)]
-    inputs.check_start([start.shape for start in starts], (problem.n, problem.m), problem.batch)
-    for k, start in enumerate(() if isinstance(init, Transport) else starts):
-        check_finite(f"init[{k}]", to_host(start))
-    return backend.put(starts[1])
+    result: Transport = route(False, metric, x, y, a, b, options, init)
+    return result
