@@ -54,6 +54,17 @@ def test_samples_have_the_mixtures_moments():
     assert_allclose(np.cov(x.T), [[4, 0.8], [0.8, 1]], atol=0.05)
 
 
+@pytest.mark.parametrize("d", [1, 9, 64, 65])
+def test_full_samples_of_any_dimension(rng, d):
+    roots = rng.normal(size=(2, d, d)) / np.sqrt(d)
+    gmm = GaussianMixture([0.5, 0.5], np.outer([-50, 50], np.ones(d)), roots @ roots.mT)
+    x = gmm.sample(100_000, rng)
+    assert np.sign(x[:2000, 0]).mean() == pytest.approx(0, abs=0.1)
+    for side, mean, covariance in zip((-1, 1), gmm.means, gmm.covariances, strict=True):
+        own = x[side * x[:, 0] > 0] - mean
+        assert_allclose(own.T @ own / len(own), covariance, atol=0.04)
+
+
 @pytest.mark.parametrize("d", [1, 3, 17])
 def test_diagonal_samples_are_independent_normal_draws(d):
     gmm = GaussianMixture([0.3, 0, 0.7], np.outer([-100, 0, 100], np.ones(d)), [[4] * d] * 3)

@@ -67,6 +67,9 @@ def test_wide_clouds_in_pairs_and_against_themselves(rng, dtype):
     expected = pytest.approx(cross - (first + second) / 2, rel=1e-5)
     assert fastot.divergence_sample(x, y, reg=50).value == expected
     assert fastot.pairwise_sample([x], [y], reg=50, debias=True).value.item() == expected
+    for reg in 50, 0.1:
+        linear = fastot.pairwise_sample([x], [y], reg=reg).value_linear.item()
+        assert linear == pytest.approx(fastot.solve(costs(x, y), reg=reg).value_linear, rel=1e-5)
 
 
 @pytest.mark.parametrize("reg", [0, 1])

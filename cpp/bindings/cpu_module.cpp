@@ -104,10 +104,11 @@ void align(const py::tuple& shape, py::handle first, py::handle second, py::hand
   run_released(py::none(), [&](Monitor& monitor) { active.mixture->align(job, monitor); });
 }
 
-void draw(py::handle points, py::handle labels, const Host& means, const Host& scales) {
+void draw(py::handle points, py::handle labels, const Host& means, const Host& roots) {
   const DrawJob job{
       Cpu::describe(points).shape[0],   means.shape(1), pointer_from<Cpu, double>(points),
-      pointer_from<Cpu, Index>(labels), means.data(),   scales.data()};
+      pointer_from<Cpu, Index>(labels), means.data(),   roots.data(),
+      roots.size() == means.size()};
   run_released(py::none(), [&](Monitor& monitor) { active.mixture->draw(job, monitor); });
 }
 
@@ -126,6 +127,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("threads", available_threads);
   module.def("align", align);
   module.def("draw", draw);
+  module.attr("most_drawn_dimensions") = kMostDrawnDimensions;
   bind_transport<Cpu>(module);
   bind_pairs<Cpu>(module);
   bind_mixture<Cpu>(module);

@@ -35,9 +35,23 @@ inline void draw_points(const DrawJob& job, Index first, Index count) {
   const Index d = job.d;
   make_normal(job.numbers + first * d, groups(count * d, 2));
   for (Index i = first; i < first + count && job.labels; ++i) {
-    double* __restrict point = job.numbers + i * d;
-    const double *mean = job.means + job.labels[i] * d, *scale = job.scales + job.labels[i] * d;
-    for (Index k = 0; k < d; ++k) point[k] = mean[k] + scale[k] * point[k];
+    double* point = job.numbers + i * d;
+    const double* mean = job.means + job.labels[i] * d;
+    const double* root = job.roots + job.labels[i] * d * (job.diagonal ? 1 : d);
+    if (job.diagonal) {
+      for (Index k = 0; k < d; ++k) point[k] = mean[k] + root[k] * point[k];
+      continue;
+    }
+    const auto row = [&](SimdLanes at, const double* from) {
+      return at.read(from, view_of(nullptr), d);
+    };
+    double shaped[kMostDrawnDimensions];
+    SimdWorker().each(d, [&](SimdLanes at) {
+      Doubles sum{};
+      for (Index k = 0; k < d; ++k) sum += point[k] * row(at, root + k * d);
+      at.set(shaped, sum + row(at, mean));
+    });
+    for (Index k = 0; k < d; ++k) point[k] = shaped[k];
   }
 }
 

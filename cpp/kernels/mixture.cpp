@@ -207,6 +207,7 @@ void evaluate(const MixtureJob& job, Monitor& monitor) {
   const Index blocks = groups(job.n, kBlock);
   const double work =
       static_cast<double>(job.n) * job.components * (8 + job.d * (job.diagonal ? 1 : job.d) / 4);
+  monitor.is_brief = work < 1e8;
   const int threads = static_cast<int>(smaller<Index>(threads_for(work), blocks));
   Arena measure{nullptr, 0};
   MixturePart{job, measure};
@@ -252,6 +253,7 @@ void align(const AlignJob& job, Monitor& monitor) {
 }
 
 void draw(const DrawJob& job, Monitor& monitor) {
+  monitor.is_brief = job.n * job.d < 1000000;
   CpuTeam team(monitor, threads_for(1.0 * job.n * job.d));
   team.tasks(groups(job.n, kBlock), [&](SimdWorker&, int, Index block) {
     draw_points(job, block * kBlock, smaller(kBlock, job.n - block * kBlock));

@@ -15,7 +15,7 @@ class PairSolver {
   Summary summary{};
 
   PairSolver(CpuTeam& team, const PairsJob& job, Index budget)
-      : team_(team), job_(job), entropic_(team, budget), exact_(team, budget) {}
+      : team_(team), job_(job), budget_(budget), entropic_(team, budget), exact_(team, budget) {}
 
   // `next` is the pair that is likely to follow.
   void solve(Pair pair, Pair next) {
@@ -26,21 +26,29 @@ class PairSolver {
       return store_pair(job_, pair, {0, 0, 0, 0, true});
     const Index n = job_.sources.sizes[pair.source], m = job_.targets.sizes[pair.target];
     const bool builds = common.d > kMostFusedDimensions && n * m <= 128 * 128;
-    PairProblem problem = with_scratch(
-        memory_, [&](Arena& arena) { return PairProblem(arena, job_, n, m, n * m, builds); });
+    // Room for the costs between wide clouds, which the total cost needs again.
+    const Index entries = groups(n, kRows) * kRows * padded(m);
+    const bool keeps = !builds && is_wide(common) && common.reg > 0 && 8 * entries <= budget_ / 2;
+    PairProblem problem = with_scratch(memory_, [&](Arena& arena) {
+      PairProblem made(arena, job_, n, m, n * m, builds);
+      if (keeps)
+        made.job.costs.view = {arena.take<char>(8 * entries), made.job.single, padded(m), 1};
+      return made;
+    });
     problem.gather(team_, job_, pair);
     if (builds) build_pair_costs(team_, problem, common.metric, Upcoming(job_, next));
     const Verdict verdict = common.reg == 0 ? exact_.solve(problem.job, 0, nullptr)
                                             : entropic_.solve(problem.job, 0, nullptr);
     tally(summary, place_of(job_, pair), verdict);
     if (verdict.status != Status::kOk) return;
-    if (common.reg > 0) read_total_cost(problem.total_cost());
+    if (common.reg > 0) read_total_cost(problem.total_cost(), problem.job.costs.view);
     const Scalars& scalars = *problem.scalars;
     store_pair(job_, pair, outcome_of(scalars, common.reg > 0 ? *problem.linear : scalars.value));
   }
 
  private:
-  void read_total_cost(const PlanJob& job) {
+  void read_total_cost(PlanJob job, const View& kept) {
+    if (kept.data && is_finite(read(kept, 0, 0))) put_costs(job.problems, kept);
     with_scratch(plan_memory_, [&](Arena& arena) {
       return PlanReader<CpuTeam>(team_, arena, job);
     }).run(0, [&](const PlanRows& plan) { read_rows(team_, plan); });
@@ -48,6 +56,7 @@ class PairSolver {
 
   CpuTeam& team_;
   const PairsJob& job_;
+  Index budget_;
   EntropicSolver entropic_;
   ExactSolver exact_;
   Memory memory_, plan_memory_;
@@ -159,6 +168,7 @@ class PairQueue {
 
 inline Summary solve_pairs(const PairsJob& given, Monitor& monitor) {
   PairsJob job = given;
+  monitor.is_brief = (job.work + 256.0 * job.count) * (1 + job.common.problems.d / 16) < 1e6;
   CpuTeam team(monitor, threads_for(job.work));
   Memory costs, kernel;
   share_costs(team, job, costs);
@@ -170,7 +180,9 @@ inline Summary solve_pairs(const PairsJob& given, Monitor& monitor) {
 
 inline void weigh(const WeighJob& job, Monitor& monitor) {
   const Measures& all = job.measures;
-  CpuTeam team(monitor, threads_for(all.count * (64.0 + all.width) * (1 + job.d)));
+  const double work = all.count * (64.0 + all.width) * (1 + job.d);
+  monitor.is_brief = work < 1e7;
+  CpuTeam team(monitor, threads_for(work));
   weigh_measures(team, job);
 }
 

@@ -92,9 +92,7 @@ class StoredCosts {
     if (survey.status != Status::kOk || survey.has_forbidden) return false;
 
     job = job_of(given, problem);
-    job.problems.metric = Metric::kGiven;
-    job.problems.d = 0;
-    job.problems.x.view = view;
+    put_costs(job.problems, view);
     job.costs = {};
     if (reg == 0) return true;
     // For its mass, the best plan costs no more than the independent one.

@@ -11,10 +11,15 @@ struct Layout {
   Index run;         // Problems that a thread takes at a time.
 };
 
+double entries_of(const Problems& problems) {
+  return static_cast<double>(padded(problems.n)) * padded(problems.m);
+}
+
+double work_of(const Problems& problems) { return entries_of(problems) * (1 + problems.d / 16); }
+
 Layout lay_out(const Problems& problems) {
   const Index count = problems.batch.count;
-  const double entries = static_cast<double>(padded(problems.n)) * padded(problems.m);
-  const double work = entries * (1 + problems.d / 16);
+  const double entries = entries_of(problems), work = work_of(problems);
   const int inner = threads_for(work), outer = threads_for(8 * work * count);
   // A problem per thread needs no synchronisation, but its last round leaves threads idle.
   const bool even = count % outer == 0 || count >= 4 * outer;
@@ -32,6 +37,7 @@ template <class Start>
 Summary for_problems(const Problems& problems, Monitor& monitor, bool counts, Start start) {
   const Layout layout = lay_out(problems);
   const Index count = problems.batch.count;
+  monitor.is_brief = work_of(problems) * count < 1e6;
   Memory memory;
   auto* summaries = reinterpret_cast<Summary*>(memory.reserve(layout.outer * sizeof(Summary)));
   Index next = 0;

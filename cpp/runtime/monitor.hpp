@@ -15,6 +15,8 @@ struct Cancelled {};
 // No method is inline: kernels compiled for wider instruction sets call them.
 class Monitor {
  public:
+  bool is_brief = false;  // The call is likely to take one thread no more than a few milliseconds.
+
   // `check` gets the progress, on the constructing thread only, and returns false to stop the call.
   explicit Monitor(std::function<bool(Index)> check);
 

@@ -24,6 +24,7 @@ int read_cpu_quota() {
   return quota > 0 && period > 0 ? static_cast<int>(std::ceil(quota / period)) : INT_MAX;
 }
 
+using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
 // Spins for as long as patience() says, and then sleeps by turns. It never yields, which would hand
@@ -33,10 +34,9 @@ void wait_until(IsOver is_over, Patience patience) {
   for (int turn = 0; turn < 1000; ++turn) {
     if (is_over()) return;
   }
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   while (!is_over()) {
-    if (std::chrono::steady_clock::now() - start > patience())
-      std::this_thread::sleep_for(microseconds(20));
+    if (Clock::now() - start > patience()) std::this_thread::sleep_for(microseconds(20));
   }
 }
 
@@ -167,6 +167,39 @@ class Crew {
 // The crew that this thread leads, if any.
 thread_local Crew* led_crew = nullptr;
 
+// A region ends only once every thread has had a core. After one that waited long for that, as
+// when NumPy's BLAS threads still spin, brief calls do without for a while.
+std::atomic<Clock::time_point> crowded_until{};
+
+bool does_without_threads(const Monitor& monitor) {
+  return !led_crew && monitor.is_brief && Clock::now() < crowded_until.load();
+}
+
+void run_in_region(int threads, Monitor& monitor, void (*run)(void*), void* context) {
+  Crew crew(threads, monitor);
+  std::exception_ptr failure;
+  Clock::duration working{};
+  const Clock::time_point start = Clock::now();
+#pragma omp parallel num_threads(threads)
+  if (const int seat = omp_get_thread_num(); seat > 0) {
+    crew.follow(seat);
+  } else {
+    const Clock::time_point begun = Clock::now();
+    led_crew = &crew;
+    try {
+      run(context);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    led_crew = nullptr;
+    working = Clock::now() - begun;
+    crew.dismiss(omp_get_num_threads() - 1);
+  }
+  if (const Clock::time_point end = Clock::now(); end - start - working > microseconds(1000))
+    crowded_until = end + microseconds(50000);
+  if (failure) std::rethrow_exception(failure);
+}
+
 }  // namespace
 
 int available_threads() {
@@ -188,31 +221,18 @@ void prepare_for_forks() {
 }
 
 void run_with_threads(int threads, Monitor& monitor, void (*run)(void*), void* context) {
-  if (threads <= 1 || led_crew) return run(context);
-  Crew crew(threads, monitor);
-  std::exception_ptr failure;
-#pragma omp parallel num_threads(threads)
-  if (const int seat = omp_get_thread_num(); seat > 0) {
-    crew.follow(seat);
-  } else {
-    led_crew = &crew;
-    try {
-      run(context);
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    led_crew = nullptr;
-    crew.dismiss(omp_get_num_threads() - 1);
-  }
-  if (failure) std::rethrow_exception(failure);
+  if (threads <= 1 || led_crew || does_without_threads(monitor)) return run(context);
+  run_in_region(threads, monitor, run, context);
 }
 
 void run_tasks(Index count, int threads, Monitor& monitor, Task run, void* context) {
-  if (threads <= 1 || count <= 1 || (led_crew && !led_crew->is_free_for(monitor))) {
+  const auto share_out = [&] {
+    if (led_crew && led_crew->is_free_for(monitor))
+      return led_crew->lead(count, threads, run, context);
     for (Index task = 0; task < count; ++task) run(context, 0, task);
-    return;
-  }
-  with_threads(threads, monitor, [&] { led_crew->lead(count, threads, run, context); });
+  };
+  if (threads > 1 && count > 1) return with_threads(threads, monitor, share_out);
+  for (Index task = 0; task < count; ++task) run(context, 0, task);
 }
 
 }  // namespace fastot

@@ -57,13 +57,17 @@ struct AlignJob {
   double* rotations;  // V U', which turns L1 closest to L0; or null.
 };
 
-// Turns uniform numbers into normal ones, in place. With labels, each point is then scaled and
-// moved to its own diagonal component.
+constexpr Index kMostDrawnDimensions = 64;  // With full roots.
+
+// Turns uniform numbers into normal ones, in place. With labels, each point is then shaped and
+// moved to its own component.
 struct DrawJob {
   Index n, d;
   double* numbers;  // (n, d), and one more.
   const Index* labels;
-  const double *means, *scales;
+  const double* means;
+  const double* roots;  // (components, d); or (components, d, d), transposed.
+  bool diagonal;
 };
 
 }  // namespace fastot

@@ -103,11 +103,10 @@ struct PairProblem {
     problems.m = m;
     problems.a.view = view_of(x.weights);
     problems.b.view = view_of(y.weights);
-    problems.x.view = is_given || builds ? matrix : x.view();
+    problems.x.view = x.view();
     problems.y.view = y.view();
     if (!is_given && !builds) return;
-    problems.metric = Metric::kGiven;
-    problems.d = 0;
+    put_costs(problems, matrix);
     job.single = job.single && single;
   }
 

@@ -13,6 +13,13 @@ FASTOT_SHARED Problems one_problem(Metric metric, Index n, Index m, Index d, Vie
           {b, {}},    reg, kInfinity, kInfinity, false,  kInfinity, false};
 }
 
+// Makes one problem between clouds into the same on their costs.
+FASTOT_SHARED void put_costs(Problems& problems, View costs) {
+  problems.metric = Metric::kGiven;
+  problems.d = 0;
+  problems.x.view = costs;
+}
+
 // One problem of a batch, with its own inputs and outputs.
 FASTOT_SHARED SolveJob job_of(const SolveJob& batch, Index problem) {
   SolveJob job = batch;

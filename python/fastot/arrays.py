@@ -239,6 +239,13 @@ def host_float64(name: str, value: Any) -> Array:
     return to_host(as_floats(name, value)).astype(FLOAT64, copy=False)
 
 
+@functools.cache
+def _jax_host() -> Any:
+    import jax
+
+    return jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+
+
 def export(array: Array, origin: Origin) -> Array:
     """The array in the caller's library and on the caller's device."""
     library, gpu = origin
@@ -262,7 +269,8 @@ def export(array: Array, origin: Origin) -> Array:
     # Without this JAX would round the potentials to float32.
     with jax.enable_x64(True) if array.dtype == FLOAT64 else contextlib.nullcontext():
         if gpu is None:
-            return jax.device_put(array, jax.devices("cpu")[0])
+            # This takes half the time of device_put.
+            return jax.make_array_from_callback(array.shape, _jax_host(), lambda _: array)
         with Gpu(gpu).scope():
             return jax.dlpack.from_dlpack(array)
 

@@ -16,11 +16,12 @@ def draw_points(
     labels = np.repeat(np.arange(len(counts)), counts)
     # Normal numbers are made in pairs, so there is one to spare.
     points = rng.random(n * d + 1)[:-1].reshape(n, d)
-    if roots.ndim == 2:
+    if roots.ndim == 2 or d <= _cpu.most_drawn_dimensions:
         if shuffled:
             rng.shuffle(labels)
-        _cpu.draw(points, labels, means, roots)
+        _cpu.draw(points, labels, means, roots if roots.ndim == 2 else roots.mT)
         return points, labels
+    # Large roots do better with all of their points at once.
     _cpu.draw(points, None, means, means)
     for run, mean, root in zip(np.split(points, np.cumsum(counts)), means, roots, strict=False):
         np.add(run @ root.T, mean, out=run)
