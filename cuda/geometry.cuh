@@ -48,6 +48,8 @@ struct GridGeometry {
 
   int scale(const Weights&, const Weights&, double, bool, double, int, double*) { return 0; }
 
+  bool hasten(const Weights&) const { return false; }
+
   double roughness() const {
     if (!builds_costs()) return rounding_growth(cost);
     // The builder's float32 runs are half as long as the CPU's, so there are twice as many.

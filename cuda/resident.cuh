@@ -69,6 +69,7 @@ struct GroupGeometry {
   __device__ void bind(const ExactCost& loaded) { cost = loaded; }
   __device__ bool skips_entries() const { return false; }
   __device__ bool skips_empty_rows() const { return cost.given() && group.size == 1; }
+  __device__ bool hasten(const Weights&) const { return false; }
   __device__ double roughness() const { return rounding_growth(cost) + 0.5; }
 
   __device__ int scale(const Weights&, const Weights&, double, bool, double, int, double*) {

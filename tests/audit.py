@@ -46,6 +46,10 @@ def _check_entropic(case, backend, **changes):
     if case.options["unbalanced"] is None:
         mass = found.plan.sum()
         reach = 4 * _value_tolerance(case, mass, result.reg) + 1e-12 * result.reg * mass**2
+        # A plan's own objective is off by its error times the potentials, which forbidden pairs
+        # can push far beyond the costs.
+        if not np.isfinite(case.cost).all():
+            reach += case.tol * mass * np.ptp(result.potential_b[case.arrays[-1] > 0])
         assert np.isclose(result.value, found.primal, 1e-6, reach), (result.value, found.primal)
 
 

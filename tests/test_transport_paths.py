@@ -94,7 +94,7 @@ def test_wide_points_whose_squares_leave_float32(rng, metric, unit):
 
 
 @pytest.mark.parametrize("unbalanced", [None, 3.0])
-@pytest.mark.parametrize(("n", "m"), [(20_001, 3), (9000, 100), (5, 17_000)])
+@pytest.mark.parametrize(("n", "m"), [(20_001, 3), (1001, 17), (193, 48), (9000, 100), (5, 17_000)])
 def test_oblong_problems(rng, dtype, n, m, unbalanced):
     cost, a = rng.random((n, m)).astype(dtype), rng.random(n) * (rng.random(n) < 0.7)
     a /= a.sum()
@@ -129,6 +129,18 @@ def test_problems_that_are_mostly_empty(rng, dtype, metric, d, unbalanced):
     for name in "value", "potential_a", "potential_b":
         assert_allclose(getattr(result, name), getattr(plain, name), rtol=1e-6, atol=1e-5)
     assert (call(a, b, **options, init=result).n_iter <= 2).all()
+
+
+@pytest.mark.parametrize("tol", [1e-3, 1e-12])
+@pytest.mark.parametrize("metric", METRICS)
+def test_float64_that_starts_in_float32_ends_in_float64(rng, metric, tol):
+    x, y = 1e7 * (metric != "cosine") + rng.normal(size=(2, 200, 3))
+    weights, cost = np.r_[0, np.ones(199)] / 199, costs(x, y, metric)
+    x[0] = y[0] = 1e100
+    result = fastot.solve_sample(x, y, weights, weights, reg=0.1, metric=metric, tol=tol)
+    found = audit_result(result, cost, weights, weights).marginal_error
+    assert result.converged and result.marginal_error <= tol
+    assert found == pytest.approx(result.marginal_error, abs=1e-13)
 
 
 def check_exact(result, cost, a, b):

@@ -13,6 +13,9 @@ namespace {
 // Up to this dimension, computing a cost again is as quick as reading it from memory.
 constexpr Index kMostFusedDimensions = 8;
 
+// Smaller problems gain little, and finite differences of them need every step to be smooth.
+constexpr Index kFewestHastenedEntries = 1 << 15;
+
 template <class Real, Metric kMetric>
 void build_all_rows(CpuTeam& team, const CostSource& points, Real* matrix) {
   parallel_tasks(groups(points.n, kPanelRows), team.threads, team.monitor, [&](int, Index panel) {
@@ -42,18 +45,30 @@ class CpuGeometry {
   bool ordered = false;  // The clouds are in spatial order.
 
   CpuGeometry(CpuTeam& team, Index memory_budget)
-      : team_(team), budget_(memory_budget), sparse_(team) {}
+      : team_(team), budget_(memory_budget), sparse_(team), tall_(team) {}
 
   void bind(const ExactCost& cost) {
     cost_ = cost;
     backwards_ = was_sparse_ = false;
+    origin_ = nullptr;
     sparse_.bind(cost);
+    tall_.bind(cost);
     single_.source.n = double_.source.n = 0;
   }
 
   bool skips_entries() const { return ordered || was_sparse_; }
   bool skips_empty_rows() const { return true; }
   double roughness() const { return rounding_growth(cost_); }
+
+  // Returns whether float64 data, too, should come most of the way in float32. Its points are then
+  // measured from one of them, which leaves them more digits.
+  bool hasten(const Weights& a) {
+    if (cost_.n * cost_.m < kFewestHastenedEntries) return false;
+    Index i = 0;
+    while (a.weight[i] == 0) ++i;
+    origin_ = cost_.x + packed_offset(i, cost_.d);
+    return true;
+  }
 
   Survey survey(const Weights& a, const Weights& b) {
     if (!cost_.given()) return survey_clouds(team_, cost_, a, b);
@@ -70,8 +85,7 @@ class CpuGeometry {
 
   void sweep(const Sweep& sweep) {
     if (cost_.n * cost_.m > 1 << 16) team_.monitor.poll();
-    if (cost_.m <= ExactCost::kMostShortColumns && cost_.d <= kMostFusedDimensions)
-      return sweep_tall(team_, cost_, sweep);
+    if (TallSweeps::suits(cost_)) return tall_.run(sweep);
     if ((was_sparse_ = sparse_.run(sweep))) return;
     sweep.precise ? run(sweep, double_) : run(sweep, single_);
     sparse_.consider(sweep);
@@ -138,6 +152,19 @@ class CpuGeometry {
     });
   }
 
+  void round_points(const double* points, Index count, float* rounded) {
+    const Index d = cost_.d;
+    team_.each(padded(count), [&](SimdLanes at) {
+      const Index place = packed_offset(at.first, d);
+      for (Index k = 0; k < d * kPadding; k += kPadding) {
+        const Doubles x = load(points + place + k) - (origin_ ? origin_[k] : 0);
+        // Two infinite points, which can only be padding, would be NaN apart.
+        store_as(rounded + place + k,
+                 larger(smaller(x, at.all(__FLT_MAX__)), at.all(-__FLT_MAX__)));
+      }
+    });
+  }
+
   template <class Real>
   RowKernels<Real> prepare() {
     switch (cost_.metric) {
@@ -159,8 +186,8 @@ class CpuGeometry {
     if constexpr (sizeof(Real) == 4) {
       float* x = reinterpret_cast<float*>(points_.reserve((padded(n) + padded(m)) * d * 4));
       float* y = x + padded(n) * d;
-      team_.each(padded(n) * d, [&](SimdLanes at) { store_as(x + at.first, at(cost_.x)); });
-      team_.each(padded(m) * d, [&](SimdLanes at) { store_as(y + at.first, at(cost_.y)); });
+      round_points(cost_.x, n, x);
+      round_points(cost_.y, m, y);
       points.x = x;
       points.y = y;
     }
@@ -184,8 +211,10 @@ class CpuGeometry {
   Index budget_;
 
   SparseSweeps sparse_;
+  TallSweeps tall_;
 
   ExactCost cost_{};
+  const double* origin_ = nullptr;
   bool backwards_ = false, was_sparse_ = false;
   RowKernels<float> single_{};
   RowKernels<double> double_{};

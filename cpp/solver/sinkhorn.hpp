@@ -27,6 +27,7 @@ struct Sinkhorn {
   double final_reg;
   Index n_iter;
   bool infeasible;
+  bool is_hastened;  // It has begun in float32, and must end in float64.
 
   FASTOT_LAYOUT Sinkhorn(Team& team, Geometry& geometry, Arena& arena, const SolveJob& job)
       : job(job),
@@ -89,7 +90,12 @@ struct Sinkhorn {
   }
 
   FASTOT_STAGE void converge() {
-    if (accelerate(job.tol, job.max_iter) || !has_budget()) return;
+    bool is_done = accelerate(job.tol, job.max_iter);
+    if (is_hastened && !dual.precise) {
+      go_precise();
+      is_done = is_done && accelerate(job.tol, job.max_iter);
+    }
+    if (is_done || !has_budget()) return;
     // Newton stays at this reg only while it gains quickly.
     for (double mark = kInfinity; current.error < mark / 3;) {
       mark = current.error;

@@ -53,6 +53,8 @@ struct Solver : Sinkhorn<Team, Geometry> {
     dual.reg = this->final_reg =
         largest > 0 ? smaller(job.problems.reg, 1e9 * largest) : job.problems.reg;
     dual.precise = !starts_in_float32() || drowns_value(0x1p-23, dual.reg, size, job.accuracy);
+    this->is_hastened = dual.precise && may_hasten(largest) && dual.geometry.hasten(dual.a);
+    if (this->is_hastened) dual.precise = false;
     if (survey.has_forbidden) {
       const bool any_left = strand_unreachable();
       if ((dual.a.held() && dual.a.stranded > 0) || (dual.b.held() && dual.b.stranded > 0)) {
@@ -100,6 +102,12 @@ struct Solver : Sinkhorn<Team, Geometry> {
 
   FASTOT_DRIVER bool starts_in_float32() const {
     return job.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 2e-5;
+  }
+
+  // Whether float32 could give a start. A warm one needs none, and tol 0 asks for plain steps.
+  FASTOT_DRIVER bool may_hasten(double largest) const {
+    return dual.reg > 1e-15 && dual.reg < 1e15 && largest < 1e6 * dual.reg && dual.reg < largest &&
+           job.tol > 0 && (!job.init.view.data || job.stages_after_init > 0);
   }
 
   // Sets aside the points that have no allowed partner. Returns false if that is all of them.
