@@ -112,6 +112,13 @@ void draw(py::handle points, py::handle labels, const Host& means, const Host& r
   run_released(py::none(), [&](Monitor& monitor) { active.mixture->draw(job, monitor); });
 }
 
+void invert_lower(const Host& factors, py::handle inverses) {
+  const Index d = factors.shape(factors.ndim() - 1), count = factors.size() / (d * d);
+  double* out = pointer_from<Cpu, double>(inverses);
+  const py::gil_scoped_release released;
+  active.mixture->invert_lower(factors.data(), out, count, d);
+}
+
 }  // namespace
 }  // namespace fastot
 
@@ -127,6 +134,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("threads", available_threads);
   module.def("align", align);
   module.def("draw", draw);
+  module.def("invert_lower", invert_lower);
   module.attr("most_drawn_dimensions") = kMostDrawnDimensions;
   bind_transport<Cpu>(module);
   bind_pairs<Cpu>(module);

@@ -6,6 +6,7 @@
 #include "kernels/kernels.hpp"
 #include "kernels/shuffles.hpp"
 #include "kernels/team.hpp"
+#include "kernels/triangular.hpp"
 #include "solver/point_maps.hpp"
 
 namespace fastot {
@@ -262,6 +263,6 @@ void draw(const DrawJob& job, Monitor& monitor) {
 
 }  // namespace
 
-const MixtureKernels FASTOT_ISA::kMixture{evaluate, map_points, align, draw};
+const MixtureKernels FASTOT_ISA::kMixture{evaluate, map_points, align, draw, invert_lower};
 
 }  // namespace fastot

@@ -53,7 +53,7 @@ class CpuBackend(NativeBackend):
         d = first.shape[-1]
         shape = np.broadcast(first[..., 0, 0], second[..., 0, 0]).shape
         overlaps, rotations = np.empty(shape), np.empty((*shape, d, d)) if rotate else None
-        if overlaps.size and d <= min(_MOST_JACOBI_DIMENSIONS, 12 + 6 * overlaps.size):
+        if overlaps.size and d <= min(_MOST_JACOBI_DIMENSIONS, 10 + 3.5 * overlaps.size):
             _cpu.align(shape, first, second, overlaps, rotations)
             return overlaps, rotations
         first, second = (np.broadcast_to(roots, (*shape, d, d)) for roots in (first, second))

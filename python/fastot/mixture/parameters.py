@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastot import _cpu
 from fastot.arrays import Array
 from fastot.backends.interface import Components
 
@@ -42,12 +43,11 @@ def transform(matrices: Array, vectors: Array) -> Array:
 
 def invert_lower(factors: Array) -> Array:
     """Of full triangular matrices, with any leading axes."""
-    half = factors.shape[-1] // 2
-    if half < 12:
-        # Elimination on the transpose never swaps rows, so the result is exactly triangular.
-        return np.linalg.inv(factors.mT).mT
-    # By blocks, it takes a sixth of the arithmetic of a general inverse.
-    inverse = np.zeros(factors.shape)
+    half, inverse = factors.shape[-1] // 2, np.zeros(factors.shape)
+    if half < 24:
+        _cpu.invert_lower(factors, inverse)
+        return inverse
+    # Larger ones go by blocks, in BLAS.
     top = inverse[..., :half, :half] = invert_lower(factors[..., :half, :half])
     bottom = inverse[..., half:, half:] = invert_lower(factors[..., half:, half:])
     inverse[..., half:, :half] = -bottom @ (factors[..., half:, :half] @ top)
