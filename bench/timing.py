@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from contest import Contest, Entry
 # These pin OpenBLAS to older kernels, which would slow the peers.
 _PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _SETUP_SECONDS = 300
+# After a fork, each BLAS starts its threads again, and they spin for a tenth of a second.
+_WARMING_SECONDS = 0.15
 
 
 class Figures(NamedTuple):
@@ -36,8 +39,14 @@ def _resident_megabytes(field: str) -> float:
     return int(next(line for line in lines if field in line).split()[1]) / 1024
 
 
+def _repeat(call: Callable[[], Any], seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        call()
+
+
 def _measure(entry: Entry, budget: float, pipe: Any) -> Figures:
-    """The median of the calls after the first, unless that one was long and compiled nothing."""
+    """The median of the calls after a warm-up, unless the first was long and compiled nothing."""
     ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse what was freed before the fork.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, times = _resident_megabytes("VmRSS"), []
@@ -55,8 +64,10 @@ def _measure(entry: Entry, budget: float, pipe: Any) -> Figures:
     pipe.send("called")
     peak = _resident_megabytes("VmHWM") - before
     if times[0] < 3 * budget:
+        _repeat(timed, _WARMING_SECONDS - times[0])
         times.clear()
-        while sum(times) < budget or (len(times) < 3 and sum(times) < 3 * budget):
+        _repeat(timed, budget)
+        while len(times) < 3 and sum(times) < 3 * budget:
             timed()
     return Figures(statistics.median(times), float(entry.error(answer)), peak)
 
