@@ -101,7 +101,7 @@ def _check_pairwise(case, backend):
 
 def check_problem(seed, backend=None):
     sizes = (2500, 100) if seed % 499 == 0 else (400, 100) if seed % 23 == 0 else (60, 1)
-    case = random_case(seed, *sizes)
+    case = random_case(seed, *((12, 1, 400) if seed % 47 == 0 else sizes))
     _check_entropic(case, backend)
     if seed % 10 == 0:
         _check_entropic(case, backend, reg="auto")

@@ -47,9 +47,11 @@ def _weights(rng, n, kind):
     return weights / weights.sum()
 
 
-def random_case(seed, largest=60, least=1):
+def random_case(seed, largest=60, least=1, stretch=1):
+    """One side's size is multiplied by `stretch`."""
     rng = np.random.default_rng(seed)
     n, m = np.exp(rng.uniform(np.log(least), np.log(largest + 1), 2)).astype(int)
+    n, m = (n, m * stretch) if seed % 2 else (n * stretch, m)
     d = rng.choice([1, 1, 2, 2, 3, 5, 12, 30, 270])
     shape = rng.choice(["apart", "clusters", "near", "near", "outliers", "lattice", "far"])
     kind = rng.choice(["uniform", "random", "skewed", "tails", "sparse"])
@@ -58,7 +60,7 @@ def random_case(seed, largest=60, least=1):
     if shape == "clusters":
         centres = 8 * rng.normal(size=(4, d))
         x, y = x + centres[rng.integers(4, size=n)], y + centres[rng.integers(4, size=m)]
-    elif shape == "near":
+    elif shape == "near" and stretch == 1:
         y = x + rng.normal(size=x.shape) * 10 ** rng.uniform(-6, -1)
         b = a * np.exp(rng.normal(size=n) * 10 ** rng.uniform(-7, -1))
         b /= b.sum()

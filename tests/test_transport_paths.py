@@ -94,12 +94,28 @@ def test_wide_points_whose_squares_leave_float32(rng, metric, unit):
 
 
 @pytest.mark.parametrize("unbalanced", [None, 3.0])
-@pytest.mark.parametrize(("n", "m"), [(20_001, 3), (1001, 17), (193, 48), (9000, 100), (5, 17_000)])
+@pytest.mark.parametrize(
+    ("n", "m"), [(20_001, 3), (1001, 17), (193, 48), (9000, 100), (5, 17_000), (24, 3073)]
+)
 def test_oblong_problems(rng, dtype, n, m, unbalanced):
     cost, a = rng.random((n, m)).astype(dtype), rng.random(n) * (rng.random(n) < 0.7)
     a /= a.sum()
     result = fastot.solve(cost, a, reg=0.01, unbalanced=unbalanced)
     assert audit_result(result, cost, a, None, unbalanced).marginal_error <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("unbalanced", [None, (2.0, 0.5), (np.inf, 0.5)])
+@pytest.mark.parametrize(("metric", "d"), list(zip(METRICS, (1, 3, 100, 11), strict=True)))
+def test_few_sources_start_from_the_swapped_problem(rng, dtype, metric, d, unbalanced):
+    x, y = (rng.normal(size=(2, k, d)).astype(dtype) for k in (5, 1100))
+    a, b = np.array([0.5, 0.3, 0.2, 1e-12, 0]), rng.dirichlet(np.ones(1100))
+    call = partial(fastot.solve_sample, x, y, a, b * (3 if unbalanced else 1.00005), metric=metric)
+    options = {"reg": 0.3, "unbalanced": unbalanced, "tol": 1e-9}
+    result, plain = call(**options), call(**options, backend="numpy")
+    for name in "value", "potential_a", "marginal_b":
+        assert_allclose(getattr(result, name), getattr(plain, name), rtol=1e-6, atol=1e-8)
+    with pytest.warns(fastot.ConvergenceWarning):
+        assert (call(**options | {"tol": 1e-17}, max_iter=3).n_iter == 3).all()
 
 
 @pytest.mark.parametrize("unbalanced", [None, 0.5])

@@ -37,8 +37,11 @@ class EntropicSolver {
     if (survey) solver.load(problem);
     const Survey found = survey ? *survey : solver.inspect(problem);
     const auto& dual = solver.dual;
-    if (found.status != Status::kOk || !Occupied::suits(job, dual.a, dual.b, found))
-      return solver.solve(problem, found);
+    if (found.status != Status::kOk) return {found.status, false, 0};
+    if (!Occupied::suits(job, dual.a, dual.b, found)) {
+      return has_few_rows(job, found) ? solve_from_swapped(job_of(job, problem), found)
+                                      : solver.solve(problem, found);
+    }
     const auto occupied = [&](Arena& arena) { return Occupied(arena, dual.cost, dual.a, dual.b); };
     return with_scratch(occupied_memory_, occupied)
         .run(team_, job, problem,
@@ -53,6 +56,33 @@ class EntropicSolver {
     return with_scratch(memory_, [&](Arena& arena) {
       return Solver<CpuTeam, CpuGeometry>(team_, geometry_, arena, job);
     });
+  }
+
+  static bool has_few_rows(const SolveJob& job, const Survey& survey) {
+    const Index n = job.problems.n, m = job.problems.m;
+    return n <= 24 && m >= 128 * n && !fits_scaling(n, m) && !job.init.view.data && job.tol > 0 &&
+           job.max_iter > 1 && !survey.has_forbidden;
+  }
+
+  // Much of a step's work is on vectors of the columns, so the start comes from the problem with
+  // its sides swapped.
+  Verdict solve_from_swapped(SolveJob job, const Survey& survey) {
+    const auto run = [&](const SolveJob& part) {
+      auto solver = driver(part);
+      solver.load(0);
+      return solver.solve(0, survey);
+    };
+    SolveJob swapped = job;
+    Scalars start;
+    swap_sides(swapped.problems);
+    direct_outputs(swapped, &start, job.g, job.f);
+    swapped.max_iter /= 2;
+    run(swapped);
+    job.init.view = view_of(job.g);
+    job.max_iter -= start.n_iter;
+    const Verdict verdict = run(job);
+    *job.n_iter += start.n_iter;
+    return verdict;
   }
 
   Verdict solve_part(const SolveJob& part, Index budget, bool counts_steps) {

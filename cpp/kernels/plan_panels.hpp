@@ -69,24 +69,27 @@ class PanelReader {
   bool run(Index problem) {
     kept_ = view_of(job_.costs, job_.problems.batch, problem);
     if (kept_.data && !is_finite(read(kept_, 0, 0))) kept_ = {};
-    // The points of kept costs have been checked.
     const bool reads_points = is_wide(job_.problems) && (!kept_.data || reader_.plan.is_gradient());
-    if (reads_points && !costs_.bind(team_, job_.problems, problem, !kept_.data)) return false;
+    if (reads_points && !costs_.bind(team_, job_.problems, problem, false)) return false;
     operand_.points = view_of(job_.values, job_.problems.batch, problem);
     const WideCloud targets{view_of(job_.problems.y, job_.problems.batch, problem), job_.problems.m,
                             job_.problems.d, nullptr};
+    // The costs show any bad point.
     const bool is_checked = is_wide(job_.problems) && is_same(operand_, targets);
     if (has_wide_operand(job_) && !is_checked && !operand_.measure(team_, {})) return false;
     if (job_.transposed) kept_ = transposed(kept_);
     WideCosts costs = costs_;
     if (job_.transposed) exchange(costs.x, costs.y);
-    return Status::kOk == reader_.run(problem, [&](const PlanRows& plan) {
+    bool is_ordinary = true;
+    const Status status = reader_.run(problem, [&](const PlanRows& plan) {
       const Index panels = groups(plan.cost.n, height_);
       parallel_tasks(panels, team_.threads, team_.monitor, [&](int slot, Index panel) {
         if (panels > 1) team_.monitor.poll();
-        read_panel(plan, costs, slot, panel * height_);
+        if (!read_panel(plan, costs, slot, panel * height_))
+          __atomic_store_n(&is_ordinary, false, __ATOMIC_RELAXED);
       });
     });
+    return status == Status::kOk && is_ordinary;
   }
 
  private:
@@ -129,7 +132,18 @@ class PanelReader {
     return {{}, size, larger(job_.problems.d, has_wide_operand(job_) ? job_.width : 0), nullptr};
   }
 
-  void read_panel(const PlanRows& plan, const WideCosts& costs, int slot, Index first) const {
+  bool are_ordinary(const double* costs, Index rows, Index m) const {
+    Doubles bad{};
+    for (Index r = 0; r < rows; ++r) {
+      SimdWorker().each(m, [&](SimdLanes at) {
+        bad = (at(costs + r * columns_) < 1e280) | ~at.below(m) ? bad : at.all(1);
+      });
+    }
+    return max_lanes(bad) == 0;
+  }
+
+  // Returns false if a cost is NaN or extreme.
+  bool read_panel(const PlanRows& plan, const WideCosts& costs, int slot, Index first) const {
     double* panel = scratch_of(slot).panel;
     const Index count = smaller(height_, plan.cost.n - first), m = plan.cost.m;
     const bool builds = is_wide(job_.problems) && !kept_.data, multiplies = has_wide_operand(job_);
@@ -141,6 +155,7 @@ class PanelReader {
       costs.write_block(own.block, first, count, j, smaller(kBlockPoints, m - j), panel + j,
                         columns_);
     });
+    if (builds && !are_ordinary(panel, count, m)) return false;
     const ExactCost source =
         builds       ? given_cost({reinterpret_cast<char*>(panel), false, columns_, 1}, count, m)
         : kept_.data ? given_cost(kept_, plan.cost.n, m)
@@ -164,7 +179,7 @@ class PanelReader {
                   : at.set(panel + r * columns_, at(rows.terms));
       });
     }
-    if (!plan.is_gradient() && !multiplies) return;
+    if (!plan.is_gradient() && !multiplies) return true;
 
     const WideCloud& other = multiplies ? operand_ : costs.y;
     spread(slot, groups(other.d, kBlockRun), [&](const Scratch& own, Index run) {
@@ -193,6 +208,7 @@ class PanelReader {
         });
       }
     });
+    return true;
   }
 
   template <class Add, class Real>

@@ -15,6 +15,15 @@ constexpr Index kBlockPoints = 64, kBlockRun = 256;
 
 inline bool is_wide(const Problems& problems) { return problems.d >= kLeastWideDimension; }
 
+// One run of the coordinates of some points. The last point stands for any after it.
+template <class Real>
+struct PointRun {
+  const Real* data;
+  Index count, stride;
+
+  const Real* operator[](Index point) const { return data + smaller(point, count - 1) * stride; }
+};
+
 struct WideCloud {
   View points;
   Index size, d;
@@ -68,6 +77,18 @@ struct WideCloud {
     points.single ? from(reinterpret_cast<const float*>(points.data))
                   : from(reinterpret_cast<const double*>(points.data));
   }
+
+  // A copy is aligned, which pays only for points that meet many partners.
+  template <class Real>
+  PointRun<Real> run(Index first, Index count, Index begin, Index partners, Real* room) const {
+    if (partners <= 8 && !factors && points.column_stride == 1 &&
+        points.single == (sizeof(Real) == 4)) {
+      return {reinterpret_cast<const Real*>(row_of(points, first).data) + begin, count,
+              points.row_stride};
+    }
+    copy(first, count, begin, room);
+    return {room, count, stride()};
+  }
 };
 
 // One thread's copies of a block's points, and its sums, tile by tile.
@@ -120,12 +141,12 @@ struct WideCosts {
     const Index across = groups(columns, kTileColumns), down = groups(rows, kRows);
     __builtin_memset(block.tiles, 0, across * down * kTileEntries * sizeof(Real));
     for (Index begin = 0; begin < x.d; begin += kBlockRun) {
-      x.copy(i, rows, begin, block.x);
-      y.copy(j, columns, begin, block.y);
-      const Index length = groups(smaller(kBlockRun, x.d - begin), kLanes<Real>) * kLanes<Real>;
+      const PointRun<Real> sources = x.run(i, rows, begin, columns, block.x);
+      const PointRun<Real> targets = y.run(j, columns, begin, rows, block.y);
+      const Index length = smaller(kBlockRun, x.d - begin);
       metric == Metric::kCityblock
-          ? add_run<Metric::kCityblock>(block, down, across, length)
-          : add_run<Metric::kSquaredEuclidean>(block, down, across, length);
+          ? add_run<Metric::kCityblock>(sources, targets, length, block.tiles)
+          : add_run<Metric::kSquaredEuclidean>(sources, targets, length, block.tiles);
     }
     for (Index k = 0; metric == Metric::kEuclidean && k < across * down * kTileEntries;
          k += kLanes<Real>) {
@@ -169,16 +190,13 @@ struct WideCosts {
 
  private:
   template <Metric kMetric, class Real>
-  void add_run(const CostBlock<Real>& block, Index down, Index across, Index length) const {
-    const Index stride = x.stride();
-    for (Index row = 0; row < down; ++row) {
-      for (Index column = 0; column < across; ++column) {
-        const Real *rows[kRows], *columns[kTileColumns];
-        for (int r = 0; r < kRows; ++r) rows[r] = block.x + (row * kRows + r) * stride;
-        for (int c = 0; c < kTileColumns; ++c)
-          columns[c] = block.y + (column * kTileColumns + c) * stride;
-        add_tile<kMetric>(rows, columns, length,
-                          block.tiles + (row * across + column) * kTileEntries, [] {});
+  static void add_run(PointRun<Real> sources, PointRun<Real> targets, Index length, Real* tiles) {
+    for (Index i = 0; i < sources.count; i += kRows) {
+      const Real *rows[kRows], *columns[kTileColumns];
+      for (int r = 0; r < kRows; ++r) rows[r] = sources[i + r];
+      for (Index j = 0; j < targets.count; j += kTileColumns, tiles += kTileEntries) {
+        for (int c = 0; c < kTileColumns; ++c) columns[c] = targets[j + c];
+        add_tile<kMetric>(rows, columns, length, tiles, [] {});
       }
     }
   }

@@ -37,6 +37,15 @@ FASTOT_SHARED SolveJob job_of(const SolveJob& batch, Index problem) {
   return job;
 }
 
+// Exchanges the two sides of one problem.
+FASTOT_SHARED void swap_sides(Problems& problems) {
+  exchange(problems.n, problems.m);
+  exchange(problems.a, problems.b);
+  exchange(problems.rho_a, problems.rho_b);
+  if (problems.d > 0) return exchange(problems.x, problems.y);
+  problems.x.view = transposed(problems.x.view);
+}
+
 template <class Stored, class Worker>
 FASTOT_WORKER void pick_from_row(Worker& worker, View row, const Index* columns, Index m,
                                  View out) {
