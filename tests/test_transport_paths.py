@@ -53,6 +53,25 @@ def test_kept_costs_serve_only_their_own_problem(rng, dtype, share):
     assert_allclose(result.map(x), rebuilding.map()[:, ::-1], atol=1e-5)
 
 
+@pytest.mark.parametrize("padding", [slice(0, 40), slice(70, 80)])
+@pytest.mark.parametrize("metric", METRICS)
+def test_far_padding_spoils_no_kept_costs(rng, dtype, metric, padding):
+    (x, y), a = rng.normal(size=(2, 80, 64)).astype(dtype), np.ones(80)
+    x[padding] *= 1e6 if dtype == np.float32 else 1e150 if metric == "cosine" else 1e9
+    a[padding] = 0
+    reg = 0.05 * costs(x[50:60], y, metric).mean()
+    result = fastot.solve_sample(x, y, a / a.sum(), reg=reg, metric=metric)
+    assert_allclose(result.plan.sum(1), a / a.sum(), atol=1e-6)
+    assert_allclose(result.map(), result.map(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(("n", "m"), [(4, 1024), (2048, 4), (32, 20_000)])
+def test_a_huge_reg_gives_the_mean_cost(rng, n, m):
+    x, y = rng.normal(size=(n, 2)), rng.normal(size=(m, 2))
+    cost = costs(x, y)
+    assert abs(fastot.solve_sample(x, y, reg=1e15).value - cost.mean()) < 3e-7 * np.ptp(cost)
+
+
 def test_costs_are_not_kept_for_each_problem_of_shared_clouds(rng):
     x, y = rng.normal(size=(2, 40, 200))
     result = fastot.solve_sample(x, y, rng.dirichlet(np.ones(40), 100), reg=100)

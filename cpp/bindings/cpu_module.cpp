@@ -12,6 +12,7 @@
 #include "bindings/transport.hpp"
 #include "kernels/kernels.hpp"
 #include "runtime/parallel.hpp"
+#include "solver/exact_cost.hpp"
 
 namespace fastot {
 namespace {
@@ -135,6 +136,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("align", align);
   module.def("draw", draw);
   module.def("invert_lower", invert_lower);
+  module.attr("cost_tile") = py::make_tuple(kRows, kPadding);
   module.attr("most_drawn_dimensions") = kMostDrawnDimensions;
   bind_transport<Cpu>(module);
   bind_pairs<Cpu>(module);

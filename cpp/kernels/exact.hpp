@@ -99,7 +99,7 @@ class ExactSolver {
     const bool copies = compacts || !cost_.given() || flipped_ || m < 64;
     double* matrix = nullptr;
     Simplex simplex = with_scratch(simplex_memory_, [&](Arena& arena) {
-      matrix = arena.take(copies ? groups(n, kRows) * kRows * padded(m) : 0);
+      matrix = arena.take(copies ? stored_entries(n, m) : 0);
       supplies_.reserve(arena, n, m);
       left_ = arena.take<Flow>(padded(m) + n);
       vectors_ = arena.take(4 * padded(whole_cost_.m) + padded(n));

@@ -26,7 +26,7 @@ void build_all_rows(CpuTeam& team, const CostSource& points, Real* matrix) {
   });
 }
 
-// Writes the costs with a stride of padded(m), and their rows rounded up to kRows.
+// Writes stored_entries(n, m) costs.
 inline void build_matrix(CpuTeam& team, const ExactCost& cost, double* matrix) {
   if (cost.given()) return write_costs(team, cost, matrix);
   const CostSource points{cost.n, cost.m, cost.d, cost.x, cost.y, 0, 0};
@@ -196,7 +196,7 @@ class CpuGeometry {
     if (d <= kMostFusedDimensions) return row_kernels<Real, PointRows<Real, kMetric, 0>>(points);
 
     RowKernels<Real> kernels = row_kernels<Real, MatrixRows<Real, Real>>(points);
-    const Index bytes = groups(n, kRows) * kRows * padded(m) * sizeof(Real);
+    const Index bytes = stored_entries(n, m) * sizeof(Real);
     if (bytes > budget_) {
       kernels.build_panel = build_rows<Real, kMetric>;
       return kernels;

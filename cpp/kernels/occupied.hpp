@@ -66,6 +66,7 @@ class Occupied {
                    problems.m, matrix_);
     }
     job.f = rows_.potential, job.g = columns_.potential;
+    job.costs = {};  // That room is for the whole problem's.
     if (whole.init.view.data) {
       job.init.view = view_of(columns_.bias);
       for (Index j = 0; j < problems.m; ++j)

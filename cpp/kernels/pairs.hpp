@@ -27,7 +27,7 @@ class PairSolver {
     const Index n = job_.sources.sizes[pair.source], m = job_.targets.sizes[pair.target];
     const bool builds = common.d > kMostFusedDimensions && n * m <= 128 * 128;
     // Room for the costs between wide clouds, which the total cost needs again.
-    const Index entries = groups(n, kRows) * kRows * padded(m);
+    const Index entries = stored_entries(n, m);
     const bool keeps = !builds && is_wide(common) && common.reg > 0 && 8 * entries <= budget_ / 2;
     PairProblem problem = with_scratch(memory_, [&](Arena& arena) {
       PairProblem made(arena, job_, n, m, n * m, builds);
@@ -48,7 +48,7 @@ class PairSolver {
 
  private:
   void read_total_cost(PlanJob job, const View& kept) {
-    if (kept.data && is_finite(read(kept, 0, 0))) put_costs(job.problems, kept);
+    if (holds_costs(kept)) put_costs(job.problems, kept);
     with_scratch(plan_memory_, [&](Arena& arena) {
       return PlanReader<CpuTeam>(team_, arena, job);
     }).run(0, [&](const PlanRows& plan) { read_rows(team_, plan); });

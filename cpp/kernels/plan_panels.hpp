@@ -68,7 +68,7 @@ class PanelReader {
   // Returns false if the input is bad or extreme, which is for PlanReader to judge.
   bool run(Index problem) {
     kept_ = view_of(job_.costs, job_.problems.batch, problem);
-    if (kept_.data && !is_finite(read(kept_, 0, 0))) kept_ = {};
+    if (!holds_costs(kept_)) kept_ = {};
     const bool reads_points = is_wide(job_.problems) && (!kept_.data || reader_.plan.is_gradient());
     if (reads_points && !costs_.bind(team_, job_.problems, problem, false)) return false;
     operand_.points = view_of(job_.values, job_.problems.batch, problem);
@@ -175,7 +175,7 @@ class PanelReader {
       worker.each(kRows * columns_, [&](SimdLanes at) {
         // Float32's denormals would be slow.
         is_single ? store_as(reinterpret_cast<float*>(panel) + r * columns_ + at.first,
-                             at(rows.terms) > 1e-20 ? at(rows.terms) : Doubles{})
+                             magnitude(at(rows.terms)) > 1e-20 ? at(rows.terms) : Doubles{})
                   : at.set(panel + r * columns_, at(rows.terms));
       });
     }

@@ -33,7 +33,7 @@ class StoredCosts {
   // Returns false if the matrix would be over `budget` bytes or too coarse, or the input is bad.
   bool build(const SolveJob& given, Index problem, Index budget) {
     if (!open(given, problem, false)) return false;
-    const Index entries = groups(a_.size, kRows) * kRows * padded(b_.size);
+    const Index entries = stored_entries(a_.size, b_.size);
     // Where there are few costs, a guess at their size would take longer than it could save.
     if (given.single && given.problems.reg > 0 && entries >= 1024 && 4 * entries <= budget) {
       const double size = guess_size();
@@ -69,6 +69,18 @@ class StoredCosts {
     return total / (corner.x.size * corner.y.size);
   }
 
+  // The survey leaves out the points without weight.
+  double highest_of_all(const View& costs) const {
+    double highest = survey.highest;
+    for (Index i = 0; (a_.has_empty || b_.has_empty) && i < a_.size; ++i) {
+      const auto visit = [&](SimdLanes at, Doubles* top) {
+        top[0] = larger(top[0], at.read(row_of(costs, i), b_.size));
+      };
+      highest = larger(highest, SimdWorker().max<1>(b_.size, visit)[0]);
+    }
+    return highest;
+  }
+
   template <class Real, class Stored>
   bool attempt(const SolveJob& given, Index problem, double guess) {
     constexpr bool kSingle = sizeof(Stored) == 4;
@@ -83,9 +95,7 @@ class StoredCosts {
     const Index n = a_.size, m = b_.size;
     const View room = view_of(given.costs, given.problems.batch, problem);
     const bool is_in_room = room.data && room.single == kSingle;
-    char* matrix = is_in_room
-                       ? room.data
-                       : matrix_.reserve(groups(n, kRows) * kRows * padded(m) * sizeof(Stored));
+    char* matrix = is_in_room ? room.data : matrix_.reserve(stored_entries(n, m) * sizeof(Stored));
     costs_.write_matrix<Real>(team_, given.symmetric, reinterpret_cast<Stored*>(matrix), scratch_);
     const View view{matrix, kSingle, padded(m), 1};
     survey = survey_matrix<Stored>(team_, given_cost(view, n, m), a_, b_, scratch_);
@@ -100,8 +110,8 @@ class StoredCosts {
     const double error = 1.1 * doubt(is_bounded ? survey.mean : survey.highest);
     // Costs near float32's underflow have lost the digits that the value needs.
     if (!(error < given.accuracy / 2) || (kSingle && survey.mean < 1e-25)) return false;
-    // A reading should be as good for each row as for the whole.
-    is_readable = is_in_room && doubt(survey.highest) < smaller(given.accuracy, 1e-4);
+    // A reading should be as good for each row, with weight or not, as for the whole.
+    is_readable = is_in_room && doubt(highest_of_all(view)) < smaller(given.accuracy, 1e-4);
     job.accuracy -= error;
     if (job.tol > 0) job.tol -= error;
     return true;

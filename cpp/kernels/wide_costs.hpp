@@ -163,7 +163,7 @@ struct WideCosts {
     }
   }
 
-  // With a stride of padded(m), and the rows rounded up to kRows.
+  // Writes stored_entries(n, m) costs.
   template <class Real, class Stored>
   void write_matrix(CpuTeam& team, bool is_symmetric, Stored* matrix, Memory& memory) const {
     // Smaller blocks copy more, but share out better.

@@ -226,13 +226,12 @@ void run_with_threads(int threads, Monitor& monitor, void (*run)(void*), void* c
 }
 
 void run_tasks(Index count, int threads, Monitor& monitor, Task run, void* context) {
-  const auto share_out = [&] {
-    if (led_crew && led_crew->is_free_for(monitor))
+  const bool is_shared = threads > 1 && count > 1;
+  with_threads(is_shared ? threads : 1, monitor, [&] {
+    if (is_shared && led_crew && led_crew->is_free_for(monitor))
       return led_crew->lead(count, threads, run, context);
     for (Index task = 0; task < count; ++task) run(context, 0, task);
-  };
-  if (threads > 1 && count > 1) return with_threads(threads, monitor, share_out);
-  for (Index task = 0; task < count; ++task) run(context, 0, task);
+  });
 }
 
 }  // namespace fastot

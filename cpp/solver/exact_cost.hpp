@@ -197,11 +197,20 @@ struct ExactCost {
   }
 };
 
+// Whether a solve has left costs in the room that it was given for them.
+FASTOT_SHARED bool holds_costs(const View& room) {
+  return room.data && is_finite(read(room, 0, 0));
+}
+
 FASTOT_SHARED ExactCost given_cost(View matrix, Index n, Index m) {
   return {Metric::kGiven, n, m, 0, matrix, nullptr, nullptr, nullptr, nullptr};
 }
 
-// Writes the costs with a stride of padded(m), and their rows rounded up to kRows.
+// The entries of a stored cost, which has a stride of padded(m) and its rows rounded up to kRows.
+FASTOT_SHARED Index stored_entries(Index n, Index m) {
+  return groups(n, kRows) * kRows * padded(m);
+}
+
 template <class Team>
 FASTOT_DRIVER void write_costs(Team& team, const ExactCost cost, double* matrix) {
   using Worker = typename Team::Worker;

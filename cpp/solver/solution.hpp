@@ -50,8 +50,8 @@ struct Solver : Sinkhorn<Team, Geometry> {
     const double largest =
         survey.has_forbidden ? kInfinity
                              : larger(larger(survey.highest, -survey.lowest), 1e-15 * dual.offset);
-    dual.reg = this->final_reg =
-        largest > 0 ? smaller(job.problems.reg, 1e9 * largest) : job.problems.reg;
+    const double most_reg = largest * larger(1e7, smaller(10 / job.accuracy, 1e9));
+    dual.reg = this->final_reg = smaller(job.problems.reg, largest > 0 ? most_reg : kInfinity);
     dual.precise = !starts_in_float32() || drowns_value(0x1p-23, dual.reg, size, job.accuracy);
     this->is_hastened = dual.precise && may_hasten(largest) && dual.geometry.hasten(dual.a);
     if (this->is_hastened) dual.precise = false;
@@ -100,14 +100,16 @@ struct Solver : Sinkhorn<Team, Geometry> {
     return {Status::kOk, error < 1e3 * goal, error};
   }
 
+  FASTOT_DRIVER bool reg_fits_float32() const { return dual.reg > 1e-15 && dual.reg < 1e15; }
+
   FASTOT_DRIVER bool starts_in_float32() const {
-    return job.single && dual.reg > 1e-15 && dual.reg < 1e15 && job.accuracy > 2e-5;
+    return job.single && reg_fits_float32() && job.accuracy > 2e-5;
   }
 
   // Whether float32 could give a start. A warm one needs none, and tol 0 asks for plain steps.
   FASTOT_DRIVER bool may_hasten(double largest) const {
-    return dual.reg > 1e-15 && dual.reg < 1e15 && largest < 1e6 * dual.reg && dual.reg < largest &&
-           job.tol > 0 && (!job.init.view.data || job.stages_after_init > 0);
+    return reg_fits_float32() && largest < 1e6 * dual.reg && dual.reg < largest && job.tol > 0 &&
+           (!job.init.view.data || job.stages_after_init > 0);
   }
 
   // Sets aside the points that have no allowed partner. Returns false if that is all of them.

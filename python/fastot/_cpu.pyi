@@ -1,5 +1,6 @@
 from typing import Any
 
+cost_tile: tuple[int, int]
 isa: str
 most_drawn_dimensions: int
 supported_isas: list[str]

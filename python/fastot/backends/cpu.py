@@ -42,8 +42,8 @@ class CpuBackend(NativeBackend):
         """Only if they are at most a few times as many as the coordinates, so memory is linear."""
         if problem.y is None or problem.d < _LEAST_KEPT_DIMENSION:
             return None
-        # The kernels write whole tiles.
-        shape = (*problem.batch, -(-problem.n // 4) * 4, -(-problem.m // 16) * 16)
+        rows, columns = _cpu.cost_tile  # The kernels write whole tiles.
+        shape = (*problem.batch, problem.n + -problem.n % rows, problem.m + -problem.m % columns)
         coordinates = unshared(problem.x).size + unshared(problem.y).size
         if math.prod(shape) > min(4 * coordinates, self.cost_budget() // problem.dtype.itemsize):
             return None
