@@ -44,6 +44,13 @@ def test_auto_reg_is_one_that_float64_can_resolve_between_unequal_masses(seed):
     audit.check_problem(seed)
 
 
+@pytest.mark.parametrize("seed", [5009964, 7030718, 7063520])
+def test_annealing_past_forbidden_pairs_leaves_the_value_right(api, seed):
+    case = random_case(seed)
+    reach = case.tol * case.cost[np.isfinite(case.cost)].max() * case.arrays[1].sum()
+    assert abs(case.solve(backend=api.backend).value - case.solve(tol=1e-11).value) < 2 * reach
+
+
 def _variants(case, rng):
     """Each is the same problem put another way: its arrays, options, and the value's unit."""
     x, y, a, b = case.arrays

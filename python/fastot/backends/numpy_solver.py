@@ -132,6 +132,9 @@ def _iterate(final: _Stage, stopping: Stopping, init: Array | None) -> tuple[_Po
             finite.max() + stage.reg * (mass + abs(math.log(mass / len(stage.a))) + 1)
         )
         point, caution = stage.at(g), 0.05
+        if finite.size < final.cost.size and left < stages:
+            # What forbidden pairs put into the potential shrinks with reg.
+            point = max(point, stage.at(g / 4), key=stage.value)
         n_iter += 1
         budget = (max_iter - n_iter) // (left + 1)
         for step in range(min(budget, 1000) if tol > 0 else budget):
