@@ -63,7 +63,7 @@ def kernels() -> list[tuple[str, float, float, str]]:
         ("sweep of 3-D points", step_seconds(fastot.solve_sample, *narrow), 10 * cost.size, single),
         ("wide costs, float32", seconds(partial(solve_wide, *np.float32(wide))), 2.048e9, single),
         ("wide costs, float64", seconds(partial(solve_wide, *wide)), 2.048e9, double),
-        ("wide map", seconds(solved.map), 2 * 2.048e9, double),
+        ("wide map, from kept costs", seconds(solved.map), 2.048e9, double),
         ("scaling of 100²", seconds(solve_batch), 2e4 * solve_batch().n_iter.sum(), single),
         ("log-densities, d=64", seconds(partial(gmm.log_prob, x)), 50_000 * 16 * 64 * 33, double),
     ]
@@ -103,7 +103,7 @@ def main() -> None:
     for name, rate in rates.items():
         print(f"limit: {rate:.3g} {name} a second")
     for kernel, taken, work, unit in found:
-        print(f"{kernel:24}{1e3 * taken:9.2f} ms{work / taken / rates[unit]:6.0%} of {unit}")
+        print(f"{kernel:26}{1e3 * taken:9.2f} ms{work / taken / rates[unit]:6.0%} of {unit}")
     print(f"\n{'call':24}{'ms':>9}{'MB':>6}{'on 1 thread':>13}{'10x: time':>11}{'MB':>6}")
     for (name, usual), larger in zip(calls(1).items(), calls(10).values(), strict=True):
         base, alone, large = figures(usual), figures(usual, 1), figures(larger)
