@@ -41,7 +41,10 @@ def _check_entropic(case, backend, **changes):
     ]
     readings += [result.grad_x, result.map()] if case.has_points else []
     assert all(np.isfinite(reading).all() for reading in readings), "not finite"
-    assert np.isclose(result.value_linear, found.linear, 1e-5, 1e-30), "value_linear"
+    # Wide float32 clouds may be read from their kept costs, which are good to the tolerance.
+    is_wide = case.has_points and case.arrays[0].shape[-1] >= 64
+    share = max(1e-5, case.tol * is_wide)
+    assert np.isclose(result.value_linear, found.linear, share, 1e-30), "value_linear"
     # A stiff penalty makes far more of the plan's error than the value has.
     if case.options["unbalanced"] is None:
         mass = found.plan.sum()

@@ -44,6 +44,13 @@ def test_auto_reg_is_one_that_float64_can_resolve_between_unequal_masses(seed):
     audit.check_problem(seed)
 
 
+@pytest.mark.parametrize("cost", [1e-13, 1e-17])
+def test_unequal_masses_converge_at_costs_far_below_reg(api, cost):
+    options = {"reg": 2e-3, "unbalanced": (5e3, np.inf), "backend": api.backend}
+    result = fastot.solve([[cost]], [20.0], [0.06], **options)
+    assert result.converged and result.plan.item() == pytest.approx(0.06)
+
+
 @pytest.mark.parametrize("seed", [5009964, 7030718, 7063520])
 def test_annealing_past_forbidden_pairs_leaves_the_value_right(api, seed):
     case = random_case(seed)

@@ -45,13 +45,13 @@ struct SemiDual {
   Geometry& geometry;
   Weights a, b;
   ExactCost cost;
-  double reg;
+  double reg, asked_reg;  // The first is annealed, and may end below the second.
   bool precise;
   double offset = 0;  // What the costs carry of their points' rounding, as a cost.
   double *bias, *row_bias, *chosen, *exact;
 
   FASTOT_LAYOUT SemiDual(Team& team, Geometry& geometry, Arena& arena, const Problems& problems)
-      : team(team), geometry(geometry), reg(problems.reg), precise(false) {
+      : team(team), geometry(geometry), reg(problems.reg), asked_reg(reg), precise(false) {
     a.reserve(arena, problems.n);
     b.reserve(arena, problems.m);
     cost.reserve(arena, problems);
@@ -173,7 +173,8 @@ struct SemiDual {
     // alike.
     point.noise = rounding * (sums[1] + offset) / reg + 48 * last_place;
     // Unequal masses put a constant into both potentials, which float64 has to carry.
-    if (a.mass != b.mass) point.noise += 0x1p-51 * fabs(log(b.mass / a.mass)) / ((ka + kb) * reg);
+    if (a.mass != b.mass)
+      point.noise += 0x1p-51 * fabs(log(b.mass / a.mass)) / ((ka + kb) * larger(reg, asked_reg));
     if (sums[2] > 0 && !precise) {
       point.noise = kInfinity;
     } else if (sums[3] > 0) {
